@@ -1,0 +1,51 @@
+"""What every backend offers. Activations are float16, bfloat16 or float32, and sums are taken in float32."""
+
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from .cache import AttentionShape, KVCache, PagedBatch
+from .weights import Weight, WeightLayout
+
+BackendName = Literal["torch", "triton"]
+
+
+class Matrix(Protocol):
+    """A weight in the order that one backend reads best."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def write_rows(self, first_row: int, band: Weight) -> None:
+        """Pack a band of rows into place, so that loading never holds the matrix twice."""
+
+    def read_rows(self, rows: Tensor) -> Tensor:
+        """Return these rows as float32: an embedding look-up."""
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """Return x @ W.T: [tokens, columns] to [tokens, rows], in the dtype of x."""
+
+
+class Backend(Protocol):
+    @property
+    def warm_up_tokens(self) -> tuple[int, ...]:
+        """Sizes of step that, run once each, leave nothing to be compiled or set up later."""
+
+    def allocate(self, layout: WeightLayout, device: torch.device) -> Matrix:
+        """Return an unfilled matrix. If it is quantized, its width must be a multiple of COLUMN_TILE."""
+
+    def write_cache(self, cache: KVCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        """Store keys and values, [tokens, kv_heads, head_dim] each, in the cache's own format."""
+
+    def attend(self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape) -> Tensor:
+        """Return causal attention, [tokens, heads, head_dim] like `queries`. The step's own keys are in the cache."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Normalize float32 [tokens, width], and return it in the dtype of `weight`."""
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Apply RoPE to the first 2n features of [tokens, heads, head_dim], given float32 [tokens, n] factors."""
+
+    def silu_gate(self, gate_up: Tensor) -> Tensor:
+        """Return silu(gate) * up for [tokens, 2 * width], the gate first."""

@@ -1,0 +1,83 @@
+"""The paged KV cache of one layer, and what attention must know to read it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+# "plain" is the compute dtype, "fp8" is e4m3 with a scale for each token and head, "fp8_e5m2" has no scale.
+CacheKind = Literal["plain", "fp8", "fp8_e5m2"]
+
+PAGE_TOKENS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class KVCache:
+    """Slots that were never written hold garbage, NaN included.
+
+    keys, values:             [pages, kv_heads, PAGE_TOKENS, head_dim]; uint8 unless the kind is "plain"
+    key_scales, value_scales: [pages, kv_heads, PAGE_TOKENS] float32, only if the kind is "fp8"
+    """
+
+    kind: CacheKind
+    keys: Tensor
+    values: Tensor
+    key_scales: Tensor | None
+    value_scales: Tensor | None
+
+    @property
+    def nbytes(self) -> int:
+        tensors = (self.keys, self.values, self.key_scales, self.value_scales)
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+@dataclass(frozen=True, slots=True)
+class CacheLayout:
+    kind: CacheKind
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype  # the compute dtype
+
+    @property
+    def page_bytes(self) -> int:
+        return self.empty(1, torch.device("meta")).nbytes
+
+    def empty(self, pages: int, device: torch.device) -> KVCache:
+        slots = (pages, self.kv_heads, PAGE_TOKENS)
+        dtype = self.dtype if self.kind == "plain" else torch.uint8
+        keys = torch.empty(*slots, self.head_dim, dtype=dtype, device=device)
+        if self.kind != "fp8":
+            return KVCache(self.kind, keys, torch.empty_like(keys), None, None)
+        scales = torch.empty(slots, dtype=torch.float32, device=device)
+        return KVCache(self.kind, keys, torch.empty_like(keys), scales, torch.empty_like(scales))
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionShape:
+    """Query head h reads KV head (h + head_offset) // group_size, so the first and last groups may be short."""
+
+    group_size: int
+    head_offset: int
+    scale: float
+    window: int | None  # how many positions a token sees, its own included
+
+
+@dataclass(frozen=True, slots=True)
+class PagedBatch:
+    """Where the tokens of one step sit in the cache. All tensors are contiguous int32.
+
+    The step's tokens are the last ones of their sequences, laid end to end.
+
+    slots:           [tokens] page * PAGE_TOKENS + place in the page
+    query_starts:    [sequences + 1] where each sequence's tokens begin
+    context_lengths: [sequences] counting this step's tokens
+    page_table:      [sequences, pages]
+    """
+
+    slots: Tensor
+    query_starts: Tensor
+    context_lengths: Tensor
+    page_table: Tensor
+    decode_count: int  # this many sequences, which come first, bring one token each
+    longest_query: int
