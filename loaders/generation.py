@@ -1,0 +1,27 @@
+"""What a model's own files say about generating with it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .settings import Settings
+
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationDefaults:
+    end_tokens: frozenset[int]
+    greedy: bool
+    sampling: dict[str, Any]  # unchecked values, under the names that SamplingParams has too
+
+
+def read_generation_defaults(folder: Path) -> GenerationDefaults:
+    config = Settings.read(folder / "config.json")
+    path = folder / "generation_config.json"
+    generation = Settings.read(path) if path.exists() else Settings(path, {})
+    return GenerationDefaults(
+        end_tokens=frozenset(config.token_ids("eos_token_id") + generation.token_ids("eos_token_id")),
+        greedy=not generation.flag("do_sample"),
+        sampling={key: generation.values[key] for key in _SAMPLING_KEYS if key in generation},
+    )

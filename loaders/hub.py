@@ -1,0 +1,114 @@
+"""MODEL to a folder on this machine, downloading from the Hugging Face Hub only what is needed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from .checkpoint import weight_files
+from .errors import QinferError, first_line
+
+_TOKENIZER = "tokenizer.json"
+_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
+VOCABULARY_FILES = (_TOKENIZER, *_OLDER_VOCABULARIES)
+_SETTINGS_FILES = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_LISTING_TIMEOUT_S = 10
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSource:
+    """A folder with a config.json. The rest may wait on the Hub, so that a model can be refused unfetched."""
+
+    name: str
+    folder: Path
+    hub_files: frozenset[str] = frozenset()
+    cache_dir: str | None = None
+
+    def download_tokenizer(self) -> None:
+        vocabulary = (_TOKENIZER,) if _TOKENIZER in self.hub_files else _OLDER_VOCABULARIES
+        for name in (*_SETTINGS_FILES, *vocabulary):
+            if name in self.hub_files:
+                self._download(name)
+
+    def download_weights(self) -> None:
+        for name in weight_files(self.hub_files, self._download):
+            self._download(name)
+
+    def _download(self, file_name: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        # A snapshot folder is named after its commit; asking for that keeps the files together.
+        with _hub_errors(self.name):
+            return Path(hf_hub_download(self.name, file_name, revision=self.folder.name, cache_dir=self.cache_dir))
+
+
+def find_model(model: str, revision: str | None = None, cache_dir: str | None = None) -> ModelSource:
+    path = Path(model).expanduser()
+    try:
+        is_folder, is_file = bool(model) and path.is_dir(), path.is_file()
+    except OSError as error:
+        raise QinferError(f"Cannot open {model}: {error.strerror}. Give a model folder or a Hub name.") from None
+    if is_folder:
+        return ModelSource(model, path.absolute())
+    if is_file:
+        raise QinferError(f"{model} is a file. Give the folder that holds config.json and the .safetensors files.")
+    return _find_on_hub(model, revision, cache_dir)
+
+
+def _find_on_hub(name: str, revision: str | None, cache_dir: str | None) -> ModelSource:
+    # Workers import this package too, and have no use for the Hub's client.
+    from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
+
+    with _hub_errors(name):
+        try:
+            listing = model_info(name, revision=revision, timeout=_LISTING_TIMEOUT_S).siblings or []
+            config = hf_hub_download(name, "config.json", revision=revision, cache_dir=cache_dir)
+        except Exception:
+            cached = try_to_load_from_cache(name, "config.json", revision=revision, cache_dir=cache_dir)
+            if not isinstance(cached, str):
+                raise
+            return ModelSource(name, Path(cached).parent.absolute())
+    return ModelSource(name, Path(config).parent.absolute(), frozenset(file.rfilename for file in listing), cache_dir)
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    # The Hub's client passes on the errors of whichever HTTP library it uses.
+    except Exception as error:
+        raise QinferError(_explain(name, error)) from None
+
+
+def _explain(name: str, error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if isinstance(error, errors.HFValidationError):
+        return f'There is no folder "{name}", and that is no Hub name (owner/model) either. Check the path.'
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {log_in}."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f'There is no folder or Hub model "{name}". Check the spelling; if it is private, {log_in}.'
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no such revision. See the branches at https://huggingface.co/{name}."
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        missing = str(error.response.url).rpartition("/")[2]
+        return f"{name} has no {missing}. Use a Hugging Face checkpoint with config.json and .safetensors files."
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+        return (
+            f'There is no folder "{name}", and the Hub refuses that name. Check the spelling; if it is gated, {log_in}.'
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f'"{name}" is neither a folder nor in the cache. Unset HF_HUB_OFFLINE to download it.'
+    if isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError):
+        return f"Cannot store {name}: {error.strerror}. Make room, or choose another place with --download-dir."
+    return f'Cannot download "{name}" ({first_line(error)}). Check the connection, or give a model folder.'
