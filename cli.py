@@ -1,0 +1,6 @@
+"""`python cli.py ...` in a checkout is `qinfer ...`."""
+
+from qinfer.commands import main
+
+if __name__ == "__main__":
+    main()

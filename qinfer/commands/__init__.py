@@ -1,0 +1,61 @@
+"""The command line, one file a command. Commands import PyTorch only when they run, so that --help is quick."""
+
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from .run import run
+
+
+@click.group(
+    commands=[run],
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 110,
+        # vLLM takes --tensor_parallel_size too.
+        "token_normalize_func": lambda token: token.replace("_", "-"),
+    },
+)
+@click.version_option(package_name="qinfer")
+def qinfer() -> None:
+    """Run large language models, quantized, on any number of GPUs."""
+
+
+def main() -> NoReturn:
+    _set_up_output()
+    try:
+        sys.exit(qinfer.main(prog_name="qinfer", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "qinfer"
+        _fail(f"{error.format_message()} See `{command} --help`.", error.exit_code)
+    except click.Abort:
+        sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        from ..loaders import QinferError
+
+        if os.environ.get("QINFER_DEBUG") or not isinstance(error, QinferError | OSError):
+            raise
+        _fail(str(error), 1)
+
+
+def _set_up_output() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("qinfer: %(message)s"))
+    logging.getLogger("qinfer").addHandler(handler)
+    for library in ("TRANSFORMERS", "HF_HUB"):
+        os.environ.setdefault(f"{library}_VERBOSITY", "error")
+    # A model may write any character, whatever the terminal's encoding.
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print("qinfer: error:", " ".join(message.splitlines()), file=sys.stderr)
+    sys.exit(status)

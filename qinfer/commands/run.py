@@ -1,0 +1,33 @@
+"""`qinfer run`: its flags."""
+
+from typing import Any
+
+import click
+
+from .shared import given_options, model_options
+
+
+@click.command()
+@click.option("-p", "--prompt", "prompts", multiple=True, metavar="TEXT", help="Repeat it to run a batch.")
+@click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
+@click.option("--max-tokens", type=int, default=512, show_default=True, metavar="N", help="The longest answer.")
+@click.option("--temperature", type=float, metavar="T", help="0 is greedy.")
+@click.option("--top-p", type=float, metavar="P", help="Sample from the likeliest tokens that add up to P.")
+@click.option("--top-k", type=int, metavar="K", help="Sample from the K likeliest tokens.")
+@click.option("--repetition-penalty", type=float, metavar="R", help="Above 1, tokens already seen are less likely.")
+@click.option("--stop", multiple=True, metavar="TEXT", help="End the answer before this text. May be repeated.")
+@click.option("--seed", type=int, metavar="S", help="Make sampling repeatable.")
+@click.option("--json", "as_json", is_flag=True, help="Print the answers, memory and speeds as one JSON object.")
+@model_options
+def run(prompts: tuple[str, ...], raw: bool, as_json: bool, **flags: Any) -> None:
+    """Answer prompts, or chat.
+
+    MODEL is a Hub name or a folder; the default is HuggingFaceTB/SmolLM2-135M-Instruct. The prompt comes from -p or
+    from stdin. With neither, a terminal gets a chat, and a script a demo question. Sampling follows the model's
+    generation_config.json unless a flag says otherwise.
+    """
+    from .answering import answer
+
+    names = ("max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "stop", "seed")
+    sampling = {name: value for name in names if (value := flags.pop(name)) is not None}
+    answer(given_options(flags), sampling, list(prompts), raw, as_json)

@@ -1,0 +1,75 @@
+"""The options of every command that loads a model. Their values are checked in `qinfer.options`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Command = Callable[..., Any]
+
+_OPTIONS = [
+    click.option(
+        "--quant",
+        "--quantization",
+        "-q",
+        "quantization",
+        metavar="none|fp8|nf4",
+        help="Quantize the layers while loading.  [default: as stored]",
+    ),
+    click.option("--quantize-head", is_flag=True, help="Hold the embedding and the head in FP8."),
+    click.option(
+        "--tp",
+        "--tensor-parallel-size",
+        "-tp",
+        "tensor_parallel_size",
+        type=int,
+        metavar="N",
+        help="Ranks to split the model over. Any number works.  [default: 1]",
+    ),
+    click.option(
+        "--kv-cache",
+        "--kv-cache-dtype",
+        "kv_cache_dtype",
+        metavar="auto|fp8|fp8_e5m2",
+        help="The cache's type; auto is the compute type.",
+    ),
+    click.option("--max-model-len", type=int, metavar="N", help="The context, prompt and answer together."),
+    click.option(
+        "--dtype", metavar="auto|float16|bfloat16|float32", help="The compute type; auto is the checkpoint's."
+    ),
+    click.option("--backend", metavar="auto|triton|torch", help="The kernels; auto is triton on a GPU."),
+    click.option("--device", metavar="auto|cuda|cpu", help="Where to run; auto is cuda if there is a GPU."),
+    click.option(
+        "--gpu-memory-utilization", type=float, metavar="SHARE", help="The most to use of each card.  [default: 0.9]"
+    ),
+    click.option("--max-num-seqs", type=int, metavar="N", help="The most sequences in a batch.  [default: 256]"),
+    click.option(
+        "--max-num-batched-tokens",
+        type=int,
+        metavar="N",
+        help="The most tokens in a step.  [default: 2048 on a GPU, 512 on a CPU]",
+    ),
+    click.option("--revision", metavar="NAME", help="A branch, tag or commit on the Hub."),
+    click.option("--download-dir", metavar="FOLDER", help="Where to cache downloads."),
+    # For vLLM's command lines.
+    click.option("--model", "model_option", hidden=True),
+    click.option("--load-format", hidden=True),
+    click.option("--pipeline-parallel-size", type=int, hidden=True),
+    click.option("--enforce-eager", "--trust-remote-code", is_flag=True, expose_value=False, hidden=True),
+]
+
+
+def model_options(command: Command) -> Command:
+    for option in reversed([click.argument("model", required=False), *_OPTIONS]):
+        command = option(command)
+    return command
+
+
+def given_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """Turn the flags of `model_options` into the arguments of `parse_options`."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    if "model_option" in given and given.setdefault("model", given["model_option"]) != given.pop("model_option"):
+        raise click.UsageError("MODEL and --model name different models.", click.get_current_context())
+    return {"model": DEFAULT_MODEL} | given

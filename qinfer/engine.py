@@ -1,0 +1,171 @@
+"""One loaded model, as `LLM` and the commands use it: token ids in, text and logits out."""
+
+import dataclasses
+import logging
+import random
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .budget import Budget
+from .cluster import Cluster
+from .completion import Completion
+from .hardware import free_host_bytes, this_machine
+from .loaders import (
+    Checkpoint,
+    QinferError,
+    check_layers,
+    find_model,
+    read_generation_defaults,
+    read_spec,
+    stored_dtype,
+)
+from .messages import Limits, Load, Loaded, Logits, Ready, Sampling, Token
+from .options import Options
+from .placement import place
+from .plan import make_plan
+from .progress import progress_bar
+from .sampling_params import SamplingParams
+from .tokenizer import Tokenizer
+
+_log = logging.getLogger("qinfer")
+
+
+@dataclass(frozen=True, slots=True)
+class RankMemory:
+    """Counted on the real tensors."""
+
+    weight_bytes: int
+    kv_bytes: int
+
+
+class Engine:
+    """Making one sets its workers loading. Prompts can be encoded and checked meanwhile; then call `start`."""
+
+    def __init__(self, options: Options) -> None:
+        source = find_model(options.model, options.revision, options.download_dir)
+        self.spec = read_spec(source.folder)
+        self.context = options.max_model_len or self.spec.max_context
+        if self.context > self.spec.max_context:
+            raise QinferError(
+                f"{options.model} has a context of {self.spec.max_context} tokens, not {self.context}. "
+                "Lower --max-model-len, or leave it out."
+            )
+        source.download_tokenizer()
+        self.defaults = read_generation_defaults(source.folder)
+        source.download_weights()
+        checkpoint = Checkpoint(source.folder)
+        check_layers(self.spec, checkpoint)
+
+        machine = this_machine()
+        self.placement = place(options, machine, stored_dtype(self.spec, checkpoint))
+        plans = make_plan(self.spec, checkpoint, options, self.placement.dtype)
+        self._budget = Budget(self.spec, options, machine, self.placement, plans)
+        self._budget.check_weights(free_host_bytes())
+        self._seeds = random.Random(options.seed)
+        self.ranks: list[RankMemory] = []
+
+        self.cluster = Cluster(self._budget)
+        try:
+            vocabularies = tuple(plan.shard.vocabulary for plan in plans)
+            loads = [Load(rank, self.spec, self.placement, plan, vocabularies) for rank, plan in enumerate(plans)]
+            self.cluster.tell_each(loads)
+            self._tokenizer = Tokenizer(source.folder) if Tokenizer.exists_in(source.folder) else None
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, lengths: Sequence[int] | None = None) -> None:
+        """Wait for the weights, and allocate the cache: for sequences of these lengths, or as much as is allowed."""
+        self.placement.announce()
+        budget = self._budget
+        with progress_bar("Loading", sum(plan.weight_bytes for plan in budget.plans)) as advance:
+            loaded = self.cluster.replies(Loaded, advance)
+        pages, context = budget.size_cache([each.free_bytes for each in loaded], self.context, lengths)
+        if context < self.context:
+            _log.warning(f"The cache limits the context to {context} tokens. Ask for more with --max-model-len.")
+        self.context = context
+        self.cluster.tell_each([Limits(pages, budget.step_tokens, budget.options.max_num_seqs)] * len(loaded))
+        ready = self.cluster.replies(Ready)
+        self.ranks = [RankMemory(a.weight_bytes, b.kv_bytes) for a, b in zip(loaded, ready, strict=True)]
+
+    def close(self) -> None:
+        self.cluster.close()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise QinferError(
+                f"{self._budget.options.model} has no tokenizer, and text needs one. "
+                "Copy its tokenizer.json there, or give token ids to qinfer.LLM."
+            )
+        return self._tokenizer
+
+    def model_sampling(self, **overrides: Any) -> SamplingParams:
+        """The sampling settings of the model's generation_config.json, under the given ones."""
+        inherited = {key: value for key, value in self.defaults.sampling.items() if key not in overrides}
+        try:
+            params = SamplingParams(**inherited)
+        except QinferError as error:
+            raise QinferError(f"In the model's generation_config.json, {error}") from None
+        return dataclasses.replace(params, **overrides)
+
+    def check_prompt(self, prompt: Sequence[int], answer_tokens: int = 1) -> None:
+        if not prompt:
+            raise QinferError("The prompt is empty. Give it at least one token.")
+        if len(prompt) + answer_tokens > self.context:
+            way_out = "Shorten it" + (", or raise --max-model-len" if self.context < self.spec.max_context else "")
+            holds = f"{self.context}" + (", the answer included" if answer_tokens else "")
+            raise QinferError(f"The prompt has {len(prompt)} tokens, but the context holds {holds}. {way_out}.")
+        if outside := [token for token in prompt if not 0 <= token < self.spec.vocab_size]:
+            raise QinferError(
+                f"Token id {outside[0]} is outside the model's vocabulary of {self.spec.vocab_size}. "
+                "Use the tokenizer that belongs to the model."
+            )
+
+    def prepare(self, prompt: Sequence[int], params: SamplingParams) -> list[Completion]:
+        """Check a request, and return its `n` answers, still empty."""
+        self.check_prompt(prompt)
+        # A copy, checked again: the caller may have changed it, or may yet.
+        params = dataclasses.replace(params)
+        tokenizer = self.tokenizer if params.stop else self._tokenizer
+        return [Completion(index, prompt, params, tokenizer) for index in range(params.n)]
+
+    def generate(self, completions: Sequence[Completion]) -> Generator[tuple[int, str], None, None]:
+        """Fill in the answers. For each token, yield the answer's place in the list and its new text, often none."""
+        unfinished = len(completions)
+        with self.cluster.submit([(list(each.prompt), self._sampling(each)) for each in completions]) as submission:
+            while unfinished:
+                place, result = submission.next_result()
+                completion = completions[place]
+                if completion.output.finish_reason:
+                    continue  # the workers ran on past a stop string
+                if not isinstance(result, Token):
+                    raise QinferError("The model's logits overflowed. Use --dtype bfloat16 or --dtype float32.")
+                piece = completion.add(result.id, result.finish_reason)
+                if completion.output.finish_reason:
+                    submission.abort(place)
+                    unfinished -= 1
+                yield place, piece
+
+    def logits(self, prompt: Sequence[int]) -> torch.Tensor:
+        self.check_prompt(prompt, answer_tokens=0)
+        logits, filled = torch.empty(len(prompt), self.spec.vocab_size, dtype=torch.float32, device="cpu"), 0
+        with self.cluster.submit([(list(prompt), None)]) as submission:
+            while filled < len(prompt):
+                _, result = submission.next_result()
+                assert isinstance(result, Logits)
+                logits[filled : filled + len(result.rows)] = torch.from_numpy(result.rows)
+                filled += len(result.rows)
+        return logits
+
+    def _sampling(self, completion: Completion) -> Sampling:
+        params = completion.params
+        end_tokens = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            end_tokens |= self.defaults.end_tokens | (self._tokenizer.end_tokens if self._tokenizer else frozenset())
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        max_length = min(len(completion.prompt) + (params.max_tokens or self.context), self.context)
+        return Sampling(params, f"{seed}/{completion.output.index}", end_tokens, max_length)

@@ -1,0 +1,196 @@
+"""The Python interface. Its names and arguments are vLLM's wherever vLLM has one."""
+
+import numbers
+import os
+import weakref
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Self
+
+import torch
+
+from .checks import refuse, whole_number
+from .completion import Completion
+from .engine import Engine
+from .loaders import QinferError
+from .options import parse_options
+from .outputs import RequestOutput
+from .progress import progress_bar
+from .sampling_params import SamplingParams
+from .tokenizer import Message
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
+
+# They tune vLLM's own machinery, and cannot change an answer.
+_IGNORED_VLLM_OPTIONS = frozenset(
+    {
+        "block_size",
+        "disable_custom_all_reduce",
+        "disable_log_stats",
+        "distributed_executor_backend",
+        "enable_chunked_prefill",
+        "enable_prefix_caching",
+        "max_seq_len_to_capture",
+        "swap_space",
+        "tokenizer_mode",
+        "use_tqdm_on_load",
+    }
+)
+
+
+class LLM:
+    """A model, loaded into one worker process for each rank.
+
+    The workers end with `close`, at the end of a `with` block, or when this object or its process does.
+    `trust_remote_code` and `enforce_eager` are accepted for vLLM scripts: a checkpoint's code is never run, and no
+    CUDA graphs are used.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        quantization: str | None = None,
+        quantize_head: bool = False,
+        tensor_parallel_size: int = 1,
+        pipeline_parallel_size: int = 1,
+        kv_cache_dtype: str = "auto",
+        dtype: str | torch.dtype = "auto",
+        backend: str = "auto",
+        device: str = "auto",
+        max_model_len: int | None = None,
+        gpu_memory_utilization: float = 0.9,
+        max_num_seqs: int = 256,
+        max_num_batched_tokens: int | None = None,
+        seed: int | None = None,
+        revision: str | None = None,
+        download_dir: str | os.PathLike[str] | None = None,
+        load_format: str = "auto",
+        trust_remote_code: bool = False,
+        enforce_eager: bool = False,
+        **vllm_options: object,
+    ) -> None:
+        if unknown := sorted(vllm_options.keys() - _IGNORED_VLLM_OPTIONS):
+            raise QinferError(f"LLM has no option {', '.join(unknown)}. See help(qinfer.LLM) for those that it has.")
+        options = parse_options(
+            model,
+            quantization=quantization,
+            quantize_head=quantize_head,
+            tensor_parallel_size=tensor_parallel_size,
+            pipeline_parallel_size=pipeline_parallel_size,
+            kv_cache_dtype=kv_cache_dtype,
+            dtype=dtype,
+            backend=backend,
+            device=device,
+            max_model_len=max_model_len,
+            gpu_memory_utilization=gpu_memory_utilization,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            seed=seed,
+            revision=revision,
+            download_dir=download_dir,
+            load_format=load_format,
+        )
+        self._engine = Engine(options)
+        self._finalizer = weakref.finalize(self, self._engine.close)
+        try:
+            self._engine.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsForEach = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continue one prompt, or many in one batch. A prompt is text or token ids; no chat template is applied."""
+        listed: Any = [prompts] if isinstance(prompts, str | Mapping) else _as_list("prompts", prompts)
+        if listed and isinstance(listed[0], numbers.Integral):
+            listed = [listed]
+        return self._answer([self._encode(prompt) for prompt in listed], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: ParamsForEach = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or many in one batch, through the model's chat template."""
+        listed = _as_list("messages", messages)
+        conversations = listed if listed and all(isinstance(each, list | tuple) for each in listed) else [listed]
+        tokenizer = self._engine.tokenizer
+        options = {"chat_template": chat_template, "add_generation_prompt": add_generation_prompt}
+        texts = [tokenizer.render_chat(each, **options | dict(chat_template_kwargs or {})) for each in conversations]
+        prompts = [(text, tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+        return self._answer(prompts, sampling_params, use_tqdm)
+
+    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Generator[str, None, None]:
+        """Yield the text of `generate` as it comes, in whole characters. Dropping the iterator stops the work."""
+        self.get_tokenizer()
+        [params] = self._params_for_each(sampling_params, 1)
+        if params.n != 1:
+            refuse("n", params.n, "1 in a stream")
+        return self._pieces(self._engine.prepare(self._encode(prompt)[1], params))
+
+    def logits(self, prompt: Prompt) -> torch.Tensor:
+        """Return float32 [tokens, vocabulary] on the CPU, computed through the same cache and kernels."""
+        return self._engine.logits(self._encode(prompt)[1])
+
+    def get_tokenizer(self) -> Any:
+        """Return the model's transformers tokenizer."""
+        return self._engine.tokenizer.inner
+
+    def close(self) -> None:
+        """End the workers, which frees their memory. It is safe to call this again."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _encode(self, prompt: Any) -> tuple[str | None, list[int]]:
+        if isinstance(prompt, Mapping):
+            prompt = prompt.get("prompt_token_ids", prompt.get("prompt", prompt))
+        if isinstance(prompt, str):
+            return prompt, self._engine.tokenizer.encode(prompt)
+        return None, [whole_number("A token id", token) for token in _as_list("A prompt that is not text", prompt)]
+
+    def _params_for_each(self, params: ParamsForEach, count: int) -> list[SamplingParams]:
+        params = self._engine.model_sampling() if params is None else params
+        listed = list(params) if isinstance(params, Sequence) else [params] * count
+        if len(listed) != count or not all(isinstance(each, SamplingParams) for each in listed):
+            refuse("sampling_params", params, f"a SamplingParams, or a list of {count} of them")
+        return listed
+
+    def _answer(
+        self, prompts: Sequence[tuple[str | None, list[int]]], params: ParamsForEach, show_progress: bool
+    ) -> list[RequestOutput]:
+        outputs, completions = [], []
+        for (text, token_ids), own_params in zip(prompts, self._params_for_each(params, len(prompts)), strict=True):
+            answers = self._engine.prepare(token_ids, own_params)
+            completions += answers
+            outputs.append(RequestOutput(prompt=text, prompt_token_ids=token_ids, outputs=[a.output for a in answers]))
+        with (
+            progress_bar("Generating", len(completions), show_progress) as advance,
+            closing(self._engine.generate(completions)) as updates,
+        ):
+            for place, _ in updates:
+                advance(completions[place].output.finish_reason is not None)
+        return outputs
+
+    def _pieces(self, completions: Sequence[Completion]) -> Generator[str, None, None]:
+        with closing(self._engine.generate(completions)) as updates:
+            yield from (piece for _, piece in updates if piece)
+
+
+def _as_list(name: str, value: Any) -> list[Any]:
+    items = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping):
+        refuse(name, value, "a list")
+    return list(items)

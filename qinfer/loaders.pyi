@@ -1,0 +1,1 @@
+from loaders import *  # noqa: F403  # for mypy: the folder `loaders` is installed as this module

@@ -1,0 +1,100 @@
+"""The settings that `LLM` and the commands share, checked once and reduced to one spelling."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from qkernels import BackendName, CacheKind, WeightKind
+
+from .checks import choice, number, refuse, whole_number
+
+_QUANTIZATIONS: dict[str, WeightKind] = {
+    "auto": "dense",
+    "none": "dense",
+    "fp8": "fp8",
+    "nf4": "nf4",
+    "bitsandbytes": "nf4",
+}
+_CACHES: dict[str, CacheKind] = {"auto": "plain", "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8_e5m2"}
+_DTYPES = {
+    "auto": None,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float32": torch.float32,
+    "float": torch.float32,
+}
+_BACKENDS: dict[str, BackendName | None] = {"auto": None, "triton": "triton", "torch": "torch"}
+_DEVICES: dict[str, Literal["cuda", "cpu"] | None] = {"auto": None, "cuda": "cuda", "cpu": "cpu"}
+# Each with the quantization that it implies in vLLM.
+_LOAD_FORMATS = {"auto": "none", "safetensors": "none", "bitsandbytes": "nf4"}
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """None stands for "auto"."""
+
+    model: str
+    revision: str | None
+    download_dir: str | None
+    quantization: WeightKind
+    quantize_head: bool
+    ranks: int
+    kv_cache: CacheKind
+    dtype: torch.dtype | None
+    backend: BackendName | None
+    device: Literal["cuda", "cpu"] | None
+    max_model_len: int | None
+    gpu_memory_utilization: float
+    max_num_seqs: int
+    max_num_batched_tokens: int | None
+    seed: int | None
+
+
+def parse_options(
+    model: object,
+    *,
+    revision: str | None = None,
+    download_dir: str | os.PathLike[str] | None = None,
+    load_format: object = "auto",
+    quantization: object = None,
+    quantize_head: bool = False,
+    tensor_parallel_size: object = 1,
+    pipeline_parallel_size: object = 1,
+    kv_cache_dtype: object = "auto",
+    dtype: object = "auto",
+    backend: object = "auto",
+    device: object = "auto",
+    max_model_len: object = None,
+    gpu_memory_utilization: object = 0.9,
+    max_num_seqs: object = 256,
+    max_num_batched_tokens: object = None,
+    seed: object = None,
+) -> Options:
+    def optional(name: str, value: object, least: int | None) -> int | None:
+        return None if value is None else whole_number(name, value, least)
+
+    if not isinstance(model, str | os.PathLike):
+        refuse("The model", model, "a Hub name or a folder")
+    if pipeline_parallel_size != 1:
+        refuse("The pipeline-parallel size", pipeline_parallel_size, "1 (--tp takes any number of GPUs)")
+    implied_quantization = choice("The load format", load_format, _LOAD_FORMATS)
+    return Options(
+        model=os.fspath(model),
+        revision=revision,
+        download_dir=None if download_dir is None else os.fspath(download_dir),
+        quantization=choice("The quantization", quantization or implied_quantization, _QUANTIZATIONS),
+        quantize_head=quantize_head,
+        ranks=whole_number("The tensor-parallel size", tensor_parallel_size, 1),
+        kv_cache=choice("The KV cache type", kv_cache_dtype, _CACHES),
+        dtype=choice("The dtype", dtype, _DTYPES),
+        backend=choice("The backend", backend, _BACKENDS),
+        device=choice("The device", device, _DEVICES),
+        max_model_len=optional("max_model_len", max_model_len, 1),
+        gpu_memory_utilization=number("gpu_memory_utilization", gpu_memory_utilization, 0, 1, above_low=True),
+        max_num_seqs=whole_number("max_num_seqs", max_num_seqs, 1),
+        max_num_batched_tokens=optional("max_num_batched_tokens", max_num_batched_tokens, 1),
+        seed=optional("seed", seed, None),
+    )

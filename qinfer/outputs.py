@@ -1,0 +1,25 @@
+"""What `LLM.generate` returns, in the shape that vLLM gives it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(kw_only=True)
+class CompletionOutput:
+    """One answer. `token_ids` includes the token that ended it; `text` leaves that token and any stop string out."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+
+
+@dataclass(kw_only=True)
+class RequestOutput:
+    """A prompt and its answers. `prompt` is None if it was given as token ids."""
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]

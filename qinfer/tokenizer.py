@@ -1,0 +1,95 @@
+"""Text to token ids and back, with the model's own tokenizer and chat template. It never runs the model's code."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .loaders import VOCABULARY_FILES, QinferError, first_line, read_json
+
+Message = Mapping[str, Any]
+
+_JSON_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        with _readable_copy(folder) as readable:
+            try:
+                self.inner = AutoTokenizer.from_pretrained(readable, trust_remote_code=False, local_files_only=True)
+            # The tokenizers library raises plain Exception.
+            except Exception as error:
+                raise QinferError(
+                    f"Cannot load the tokenizer in {folder} ({first_line(error)}). Download its files again."
+                ) from None
+        if isinstance(self.inner.chat_template, str):
+            self.inner.chat_template = self.inner.chat_template.removeprefix("\ufeff")
+        self._known_ids = frozenset(self.inner.get_vocab().values())
+
+    @staticmethod
+    def exists_in(folder: Path) -> bool:
+        return any((folder / name).exists() for name in VOCABULARY_FILES)
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        return frozenset({self.inner.eos_token_id} - {None})
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.inner.chat_template)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise QinferError(f"The prompt is not valid text at character {error.start}. Pass it as UTF-8.") from None
+        return list(self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
+        # A model's vocabulary is often padded beyond its tokenizer's.
+        known = [token for token in token_ids if token in self._known_ids]
+        return str(
+            self.inner.decode(known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
+        )
+
+    def render_chat(self, messages: Sequence[Message], **template_options: Any) -> str:
+        """The result has every special token that the model expects, so encode it without adding any."""
+        if not (self.has_chat_template or template_options.get("chat_template")):
+            raise QinferError("This model has no chat template. Pass chat_template=, or use generate().")
+        if not messages or not all(isinstance(each, Mapping) and {"role", "content"} <= set(each) for each in messages):
+            raise QinferError('A chat must be a list of messages such as {"role": "user", "content": "Hi"}.')
+        try:
+            return str(self.inner.apply_chat_template(list(map(dict, messages)), tokenize=False, **template_options))
+        # A template is a program, and may fail in any way.
+        except Exception as error:
+            raise QinferError(
+                f"The chat template failed ({first_line(error)}). Check the messages, or pass plain text (--raw)."
+            ) from None
+
+
+@contextmanager
+def _readable_copy(folder: Path) -> Iterator[Path]:
+    """transformers reads JSON only as bare UTF-8, and editors on Windows save it otherwise."""
+    odd_files = [path for name in _JSON_FILES if (path := folder / name).is_file() and not _is_bare_utf8(path)]
+    if not odd_files:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="qinfer-") as copy:
+        for path in folder.iterdir():
+            if path in odd_files:
+                Path(copy, path.name).write_text(json.dumps(read_json(path)))
+            else:
+                Path(copy, path.name).symlink_to(path)
+        yield Path(copy)
+
+
+def _is_bare_utf8(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return json.detect_encoding(file.read(4)) == "utf-8"
+    except OSError:
+        return False  # `read_json` has the words for this

@@ -1,0 +1,31 @@
+"""A worker process: one rank of one model. It imports no tokenizer."""
+
+import os
+import select
+import shutil
+import sys
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+_PARENT_CHECK_S = 1.0
+
+
+def main(connection_fd: str, folder: str, parent_pid: str) -> None:
+    lifeline = threading.Thread(target=_die_with_parent, args=(int(parent_pid), folder), daemon=True)
+    lifeline.start()
+    os.set_inheritable(int(connection_fd), False)
+    # Only now, since PyTorch takes seconds to import, and the parent may die meanwhile.
+    from .lifecycle import work_until_failure
+
+    work_until_failure(Connection(int(connection_fd)), Path(folder))
+    # Leaving now would make the other ranks fail too, and hide the cause. The parent ends them all.
+    lifeline.join()
+
+
+def _die_with_parent(parent_pid: int, folder: str) -> None:
+    # Our stdin closes with the parent, unless a fork of the parent still holds the other end.
+    while os.getppid() == parent_pid and not select.select([sys.stdin], [], [], _PARENT_CHECK_S)[0]:
+        pass
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
