@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Before anything imports Triton. Where there is a GPU, the kernel tests run on it instead.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("llama") is the folder of a small random model that transformers wrote. Do not change it."""
+    from tests.models import write_model
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder_of(name):
+        if not (root / name).exists():
+            write_model(name, root / name)
+        return root / name
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the reference data in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    from qinfer import QinferError
+    from qinfer.commands.shared import DEFAULT_MODEL
+    from qinfer.loaders import find_model
+
+    try:
+        source = find_model(DEFAULT_MODEL)
+        source.download_tokenizer()
+        source.download_weights()
+    except QinferError as error:
+        pytest.skip(f"needs {DEFAULT_MODEL}: {error}")
+    return DEFAULT_MODEL

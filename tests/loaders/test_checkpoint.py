@@ -1,0 +1,89 @@
+import json
+import os
+import shutil
+
+import pytest
+import torch
+
+from qinfer import LLM, QinferError
+from qinfer.loaders import Checkpoint
+from tests.models import edited_copy
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda tensors: tensors.pop(DOWN), f"{DOWN} is missing"),
+        (lambda tensors: tensors.pop("model.norm.weight"), "model.norm.weight is missing"),
+        (lambda tensors: tensors.update({DOWN: torch.zeros(384, 7)}), rf"{DOWN}.*\[384, 7\], not \[384, 320\]"),
+        (lambda tensors: tensors.update({DOWN: tensors[DOWN].to(torch.int8)}), f"{DOWN}.*type I8"),
+        (lambda tensors: tensors[DOWN][5].fill_(torch.inf), f"{DOWN}.*NaN or infinity"),
+    ],
+)
+def test_a_bad_tensor_is_named(tiny, tmp_path, edit, words):
+    with pytest.raises(QinferError, match=words):
+        LLM(edited_copy(tiny("phi3"), tmp_path / "model", tensors=edit))
+
+
+def test_absurd_sizes_are_refused_before_anything_is_sized_by_them(tiny, tmp_path):
+    with pytest.raises(QinferError, match=r"model\.layers\.2\..* is missing"):
+        LLM(edited_copy(tiny("phi3"), tmp_path / "model", {"num_hidden_layers": 10**12}))
+
+
+@pytest.mark.parametrize(
+    ("kept_bytes", "words"), [(-1, r"truncated.*tensor model\.norm\.weight"), (100, "truncated"), (0, "truncated")]
+)
+def test_a_short_file_is_named(tiny, tmp_path, kept_bytes, words):
+    path = edited_copy(tiny("phi3"), tmp_path / "model") / "model.safetensors"
+    os.truncate(path, kept_bytes % path.stat().st_size)
+    with pytest.raises(QinferError, match=rf"model\.safetensors.*{words}"):
+        Checkpoint(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("header", "words"),
+    [
+        ("{]", "damaged"),
+        ("[]", "damaged"),
+        ('{"a": {"dtype": "F16", "shape": [2], "data_offsets": [4, 0]}}', "damaged"),
+        ('{"a": {"dtype": "F16", "shape": [3], "data_offsets": [0, 4]}}', "Tensor a.*does not match its shape"),
+    ],
+)
+def test_a_damaged_header_is_refused(tmp_path, header, words):
+    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header.encode() + bytes(4))
+    with pytest.raises(QinferError, match=words):
+        Checkpoint(tmp_path)
+
+
+def test_a_git_lfs_pointer_is_recognized(tmp_path):
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(QinferError, match="git lfs pull"):
+        Checkpoint(tmp_path)
+
+
+def test_a_missing_shard_is_named(tiny, tmp_path):
+    folder = edited_copy(tiny("llama-ragged"), tmp_path / "model")
+    shard = sorted(folder.glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(QinferError, match=shard.name):
+        Checkpoint(folder)
+
+
+def test_only_indexed_files_are_read_and_without_an_index_all(tiny, tmp_path):
+    folder = edited_copy(tiny("llama-ragged"), tmp_path / "model")
+    stray = shutil.copy(next(folder.glob("*.safetensors")), folder / "consolidated.safetensors")
+    (folder / "._model.safetensors").write_bytes(b"resource fork")
+    assert DOWN in Checkpoint(folder)
+    (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(QinferError, match="is in both"):
+        Checkpoint(folder)
+    stray.unlink()
+    assert DOWN in Checkpoint(folder)
+
+
+def test_an_index_cannot_point_outside_its_folder(tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../a.safetensors"}}))
+    with pytest.raises(QinferError, match="weight_map"):
+        Checkpoint(tmp_path)

@@ -1,0 +1,89 @@
+"""Downloads, through the real client, from a stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.models import edited_copy
+from tests.processes import assert_one_error_line, qinfer_command
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        files, path = self.server.files, self.path.partition("?")[0]
+        name = path.rpartition("/")[2]
+        if "/owner/model" not in path and "/owner/gated" not in path:
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif path.startswith("/api/"):
+            listing = {"id": "owner/model", "sha": COMMIT, "siblings": [{"rfilename": each} for each in files]}
+            self.reply(200, json.dumps(listing).encode(), {})
+        elif "/gated" in path:
+            self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
+        elif name not in files:
+            self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+        else:
+            self.server.fetched.add(name)
+            self.reply(200, files[name], {"ETag": hashlib.sha256(files[name]).hexdigest(), "X-Repo-Commit": COMMIT})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files, server.fetched = {path.name: path.read_bytes() for path in tiny("llama").iterdir()}, set()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN", "HF_HUB_DISABLE_PROGRESS_BARS"):
+            monkeypatch.delenv(name, raising=False)
+        yield server
+        server.shutdown()
+
+
+def test_only_what_is_needed_is_downloaded_and_then_works_offline(hub, monkeypatch):
+    needed = set(hub.files)
+    hub.files |= dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors", "modeling.py", "vocab.json"], b"no")
+    arguments = ("run", "owner/model", "-p", "Hi", "--max-tokens", 4)
+    online = qinfer_command(*arguments)
+    assert online.returncode == 0, online.stderr
+    assert hub.fetched == needed
+    assert "model.safetensors" in online.stderr  # its progress bar
+
+    hub.shutdown()
+    hub.server_close()
+    unreachable = qinfer_command(*arguments)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for offline in (unreachable, qinfer_command(*arguments)):
+        assert (offline.returncode, offline.stdout) == (0, online.stdout)
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [("owner/typo", "no folder or Hub model"), ("owner/gated", "is gated.*hf auth login"), ("./no/such", "no folder")],
+)
+def test_a_model_that_cannot_be_had_is_explained(hub, model, words):
+    assert_one_error_line(qinfer_command("run", model, "-p", "Hi"), words)
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tiny, tmp_path):
+    folder = edited_copy(tiny("llama"), tmp_path / "model", {"model_type": "gpt2"})
+    hub.files["config.json"] = (folder / "config.json").read_bytes()
+    assert_one_error_line(qinfer_command("run", "owner/model", "-p", "Hi"), '"gpt2".*not supported')
+    assert hub.fetched == {"config.json"}

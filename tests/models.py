@@ -1,0 +1,159 @@
+"""Tiny random models with awkward shapes, written by transformers, and the oracles that qinfer is held against."""
+
+import json
+import shutil
+
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 10_000.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + index / 20 for index in range(36)],
+    "long_factor": [1.0 + index for index in range(36)],
+}
+COMMON = {
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+
+# name: (model type, stored type, settings)
+MODELS = {
+    # SmolLM2's heads, a tied head, and an odd vocabulary that is larger than the tokenizer's.
+    "llama": (
+        "llama",
+        torch.bfloat16,
+        {"hidden_size": 576, "intermediate_size": 448, "num_attention_heads": 9, "num_key_value_heads": 3}
+        | {"vocab_size": 331, "tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE},
+    ),
+    # Head size 80, biases, several files, and no width that is a multiple of 64.
+    "llama-ragged": (
+        "llama",
+        torch.float32,
+        {"hidden_size": 120, "intermediate_size": 100, "num_attention_heads": 3, "num_key_value_heads": 1}
+        | {"head_dim": 80, "vocab_size": 21, "attention_bias": True, "mlp_bias": True},
+    ),
+    # Fused tensors, head size 96, partial LongRoPE that switches after 48 tokens, and a sliding window.
+    "phi3": (
+        "phi3",
+        torch.float16,
+        {"hidden_size": 384, "intermediate_size": 320, "num_attention_heads": 4, "num_key_value_heads": 2}
+        | {"vocab_size": 301, "original_max_position_embeddings": 48, "sliding_window": 40}
+        | {"rope_parameters": LONGROPE},
+    ),
+}
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def write_model(name, folder):
+    model_type, dtype, settings = MODELS[name]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(COMMON | settings)))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # Far from the usual initialization, so that attention is sharp and every norm and bias matters.
+    for parameter_name, parameter in model.named_parameters():
+        if parameter.ndim == 2:
+            parameter.data.normal_(0, 1.5 * parameter.shape[1] ** -0.5)
+        else:
+            parameter.data.normal_(1 if "norm" in parameter_name else 0, 0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size="300KB" if name == "llama-ragged" else "1GB")
+    if name == "llama":
+        byte_level_tokenizer().save_pretrained(folder)
+
+
+def byte_level_tokenizer():
+    """Most tokens are single bytes, so characters beyond ASCII span several."""
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=280,
+        special_tokens=["<pad>", "<s>", "</s>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    inner.train_from_iterator(["the quick brown fox jumps over the lazy dog, café 日本語"] * 3, trainer)
+    inner.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def prompt_ids(folder, length, seed=0):
+    vocab_size = json.loads((folder / "config.json").read_bytes())["vocab_size"]
+    return torch.randint(vocab_size, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def fp8_round_trip(weight):
+    scales = weight.float().abs().amax(1, keepdim=True) / 448
+    return (weight.float() / scales).to(torch.float8_e4m3fn).float() * scales
+
+
+def nf4_round_trip(weight):
+    import bitsandbytes.functional as bnb
+
+    # Flat, since bitsandbytes decodes wrongly on a CPU if the width is no multiple of 64.
+    codes, state = bnb.quantize_4bit(weight.float().reshape(1, -1), blocksize=64, quant_type="nf4")
+    indices = torch.stack([codes >> 4, codes & 15], dim=1).flatten()[: weight.numel()]
+    return (state.code[indices.long()] * state.absmax.repeat_interleave(64)[: weight.numel()]).view(weight.shape)
+
+
+ROUND_TRIPS = {None: lambda weight: weight.float(), "fp8": fp8_round_trip, "nf4": nf4_round_trip}
+
+
+def oracle(folder, quantization=None, quantize_head=False):
+    """transformers in float32, its weights rounded by PyTorch's FP8 cast or by bitsandbytes."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        if "_proj.weight" in name:
+            parameter.copy_(ROUND_TRIPS[quantization](parameter))
+        elif parameter.ndim == 2 and quantize_head:
+            parameter.copy_(fp8_round_trip(parameter))
+    return model
+
+
+def oracle_logits(model, token_ids):
+    return model(torch.tensor([token_ids]), use_cache=False).logits[0]
+
+
+def oracle_greedy(model, token_ids, count):
+    """Every token from a whole pass of its own, so that no cache is involved."""
+    answer = []
+    for _ in range(count):
+        answer.append(int(oracle_logits(model, token_ids + answer)[-1].argmax()))
+    return answer
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    return float((actual.float().cpu() - expected.float().cpu()).abs().max() / expected.float().abs().max())
+
+
+def edited_copy(source, target, config=None, tensors=None):
+    """Copy a model, with config keys replaced, and with `tensors(dict)` applied to its one weight file."""
+    shutil.copytree(source, target)
+    if config:
+        path = target / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    if tensors:
+        stored = load_file(source / "model.safetensors")
+        tensors(stored)
+        save_file(stored, target / "model.safetensors")
+    return target

@@ -1,0 +1,184 @@
+import dataclasses
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from qinfer import LLM, QinferError, SamplingParams
+from tests.models import edited_copy, oracle, oracle_greedy, prompt_ids
+
+GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    vllm_options = {"trust_remote_code": True, "enforce_eager": True, "swap_space": 4, "gpu_memory_utilization": 0.3}
+    with LLM(
+        model=tiny("llama"), tensor_parallel_size=2, dtype=torch.float32, max_model_len=128, **vllm_options
+    ) as llm:
+        yield llm
+
+
+def answer(llm, prompt, params=GREEDY, **changes):
+    [output] = llm.generate(prompt, dataclasses.replace(params, **changes), use_tqdm=False)
+    return output.outputs[0]
+
+
+def test_outputs_have_vllms_shape_and_transformers_tokens(llm, tiny):
+    [output] = llm.generate(["the fox"], GREEDY)
+    tokenizer = llm.get_tokenizer()
+    assert (output.prompt, output.prompt_token_ids) == ("the fox", tokenizer.encode("the fox"))
+    [completion] = output.outputs
+    assert completion.token_ids == oracle_greedy(oracle(tiny("llama")), output.prompt_token_ids, 24)
+    assert completion.text == tokenizer.decode(completion.token_ids, skip_special_tokens=True)
+    assert completion.finish_reason == "length"
+
+
+def test_a_prompt_may_be_text_or_ids_in_any_container(llm):
+    ids = llm.get_tokenizer().encode("Hi")
+    forms = ["Hi", ["Hi"], ids, [ids], np.array(ids), torch.tensor([ids]), {"prompt_token_ids": ids}, {"prompt": "Hi"}]
+    assert len({tuple(answer(llm, form, max_tokens=3).token_ids) for form in forms}) == 1
+    assert llm.generate([]) == []
+
+
+def test_an_answer_in_a_batch_is_the_answer_alone(llm, tiny):
+    prompts = [prompt_ids(tiny("llama"), length, seed=length) for length in (1, 16, 17, 90, 33)]
+    params = [GREEDY, SamplingParams(seed=1, top_p=0.9), GREEDY, GREEDY, SamplingParams(seed=2, top_k=5, max_tokens=5)]
+    alone = [answer(llm, *job) for job in zip(prompts, params, strict=True)]
+    assert [output.outputs[0] for output in llm.generate(prompts, params)] == alone
+    with ThreadPoolExecutor(5) as threads:
+        assert list(threads.map(lambda *job: answer(llm, *job), prompts, params)) == alone
+
+
+def test_seeds_repeat_and_samples_differ(llm):
+    params = SamplingParams(n=3, seed=7, ignore_eos=True)
+    [first], [second] = llm.generate("Hi", params), llm.generate("Hi", params)
+    assert first == second
+    assert [each.index for each in first.outputs] == [0, 1, 2]
+    assert len({tuple(each.token_ids) for each in first.outputs}) == 3
+    assert answer(llm, "Hi", params, n=1, seed=None) != answer(llm, "Hi", params, n=1, seed=None)
+
+
+def test_a_stop_string_ends_the_text_and_the_tokens(llm):
+    params = SamplingParams(seed=3, max_tokens=60, ignore_eos=True)
+    whole = answer(llm, "Hi", params)
+    stop = whole.text[10:13]
+    stopped = answer(llm, "Hi", params, stop=["never seen", stop])
+    assert (stopped.text, stopped.finish_reason) == (whole.text.partition(stop)[0], "stop")
+    assert stopped.token_ids == whole.token_ids[: len(stopped.token_ids)]
+    assert len(stopped.token_ids) < 60
+
+
+def test_the_stream_is_the_text_and_can_be_dropped(llm):
+    params = SamplingParams(seed=5, max_tokens=40, ignore_eos=True)
+    dropped = llm.stream("Hi", params)
+    next(dropped)
+    pieces = list(llm.stream("Hi", params))
+    del dropped
+    assert len(pieces) > 1
+    assert "".join(pieces) == answer(llm, "Hi", params).text
+
+
+def test_chat_uses_the_template_and_adds_no_second_bos(llm):
+    messages = [{"role": "user", "content": "{{ 7 * 7 }}"}]
+    [output] = llm.chat(messages)
+    assert output.prompt == "<s>[user] {{ 7 * 7 }}\n[assistant]"
+    assert output.prompt_token_ids.count(1) == 1
+    assert len(llm.chat([messages, messages], GREEDY)) == 2
+
+
+def test_an_answer_ends_with_the_context(llm):
+    completion = answer(llm, [5] * 125, max_tokens=None)
+    assert (len(completion.token_ids), completion.finish_reason) == (3, "length")
+    assert llm.logits([5] * 128).shape == (128, 331)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda llm: llm.generate([5] * 128), "128 tokens.*holds 128.*raise --max-model-len"),
+        (lambda llm: llm.logits([5] * 129), "129 tokens"),
+        (lambda llm: llm.stream([5] * 200), "200 tokens"),
+        (lambda llm: llm.generate([[]]), "empty"),
+        (lambda llm: llm.generate([5, 331]), "331 is outside"),
+        (lambda llm: llm.generate([5, -1]), "-1 is outside"),
+        (lambda llm: llm.generate([[1.5]]), "whole number"),
+        (lambda llm: llm.generate(None), "must be a list"),
+        (lambda llm: llm.generate("\udc80"), "not valid text"),
+        (lambda llm: llm.generate("Hi", {"temperature": 0}), "SamplingParams"),
+        (lambda llm: llm.generate(["a", "b"], [GREEDY]), "list of 2"),
+        (lambda llm: llm.chat(["Hi"]), "list of messages"),
+        (lambda llm: llm.chat([{"role": "user", "content": "Hi"}], chat_template="{% if %}"), "template failed"),
+    ],
+)
+def test_a_bad_request_is_refused_and_harms_nothing(llm, call, words):
+    with pytest.raises(QinferError, match=words):
+        call(llm)
+    assert len(answer(llm, "Hi", max_tokens=1).token_ids) == 1
+
+
+def test_every_listed_end_token_ends_an_answer_in_a_second_llm(llm, tiny, tmp_path):
+    prompts = [[9], [10], [11]]
+    free = [answer(llm, prompt).token_ids for prompt in prompts]
+    ends = [tokens[4] for tokens in free]
+    folder = edited_copy(tiny("llama"), tmp_path / "model", {"eos_token_id": ends[0]})
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends[1:]}))
+    with LLM(folder, dtype="float32", gpu_memory_utilization=0.3) as second:
+        for prompt, tokens in zip(prompts, free, strict=True):
+            ended = answer(second, prompt, ignore_eos=False)
+            length = next(place for place, token in enumerate(tokens, 1) if token in (*ends, 2))
+            assert (ended.token_ids, ended.finish_reason) == (tokens[:length], "stop")
+            assert answer(second, prompt).token_ids == answer(llm, prompt).token_ids
+
+
+def test_a_folder_with_no_tokenizer_takes_only_ids(tiny):
+    with LLM(tiny("phi3"), seed=0) as llm:
+        [output] = llm.generate([1, 5, 9])
+        assert (output.prompt, output.outputs[0].text) == (None, "")
+        with pytest.raises(QinferError, match="no tokenizer"):
+            llm.generate("Hi")
+    with pytest.raises(QinferError, match="closed"):
+        llm.generate([1])
+    with LLM(tiny("phi3"), seed=0) as again:
+        assert again.generate([1, 5, 9]) == [output]
+
+
+def test_overflow_is_an_error_rather_than_nonsense(tiny, tmp_path):
+    folder = edited_copy(tiny("phi3"), tmp_path / "model", tensors=lambda each: each["model.norm.weight"].fill_(6e4))
+    with LLM(folder) as llm, pytest.raises(QinferError, match=r"overflowed.*--dtype"):
+        llm.generate([1, 5, 9])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"tensor_parallel_size": 0}, "at least 1"),
+        ({"quantization": "awq"}, "one of.*fp8"),
+        ({"dtype": torch.int8}, "dtype"),
+        ({"max_model_len": 257}, "context of 256"),
+        ({"gpu_memory_utilization": 90}, "at most 1"),
+        ({"enable_lora": True}, "no option enable_lora"),
+        ({"tensor_parallel_size": 10**6}, "Out of memory.*--tp"),
+    ],
+)
+def test_a_bad_option_is_refused(tiny, options, words):
+    with pytest.raises(QinferError, match=words):
+        LLM(tiny("llama"), **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 0},
+        {"top_k": 1.5},
+        {"max_tokens": 0},
+        {"stop": [""]},
+    ],
+)
+def test_bad_sampling_params_are_refused_by_name(options):
+    with pytest.raises(QinferError, match=next(iter(options))):
+        SamplingParams(**options)

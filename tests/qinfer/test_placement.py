@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from qinfer import QinferError
+from qinfer.hardware import Gpu, Machine
+from qinfer.options import parse_options
+from qinfer.placement import place
+
+T4, L4, PASCAL = Gpu("T4", 15 << 30, (7, 5)), Gpu("L4", 22 << 30, (8, 9)), Gpu("P40", 24 << 30, (6, 1))
+
+
+def placed(*gpus, has_triton=True, **options):
+    return place(parse_options("model", **options), Machine(gpus, 8, has_triton), torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "options", "backend", "dtype"),
+    [
+        ([], {}, "torch", torch.bfloat16),
+        ([], {"backend": "triton"}, "triton", torch.float32),
+        ([L4], {}, "triton", torch.bfloat16),
+        ([L4], {"device": "cpu"}, "torch", torch.bfloat16),
+        ([L4], {"has_triton": False}, "torch", torch.bfloat16),
+        ([L4, T4], {}, "triton", torch.bfloat16),
+        ([L4, T4], {"tensor_parallel_size": 2}, "triton", torch.float16),
+        ([PASCAL], {}, "torch", torch.float16),
+    ],
+)
+def test_auto_picks_what_the_oldest_card_in_use_can_run(gpus, options, backend, dtype):
+    placement = placed(*gpus, **options)
+    assert (placement.backend, placement.dtype) == (backend, dtype)
+
+
+def test_ranks_share_cards_over_gloo_only_if_they_must(caplog):
+    own_cards, sharing = placed(L4, L4, tensor_parallel_size=2), placed(L4, L4, tensor_parallel_size=3)
+    assert (own_cards.uses_nccl, sharing.uses_nccl) == (True, False)
+    assert [device.index for device in sharing.devices] == [0, 1, 0]
+    own_cards.announce()
+    sharing.announce()
+    assert caplog.messages == ["3 ranks share 2 GPU(s), over gloo. --tp 2 is faster."]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "options", "words"),
+    [
+        ([], {"device": "cuda"}, "sees no GPU"),
+        ([], {"backend": "triton", "has_triton": False}, "not installed"),
+        ([], {"backend": "triton", "dtype": "bfloat16"}, "interpreter"),
+        ([T4], {"dtype": "bfloat16"}, "T4 has no bfloat16"),
+    ],
+)
+def test_what_the_machine_cannot_do_is_refused(gpus, options, words):
+    with pytest.raises(QinferError, match=words):
+        placed(*gpus, **options)

@@ -1,0 +1,81 @@
+import itertools
+
+import pytest
+import torch
+
+from qkernels import PAGE_TOKENS, AttentionShape, CacheLayout, PagedBatch
+from tests.models import fp8_round_trip, relative_error
+from tests.qkernels.conftest import DEVICE, TOLERANCES
+
+AS_CACHED = {
+    "plain": lambda x: x.float(),
+    "fp8": lambda x: fp8_round_trip(x.flatten(0, 1)).view(x.shape),
+    "fp8_e5m2": lambda x: x.float().to(torch.float8_e5m2).float(),
+}
+
+
+def indices(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def poisoned_cache(kind, kv_heads, head_dim, dtype, pages):
+    """Reading a slot that was never written spoils the result."""
+    cache = CacheLayout(kind, kv_heads, head_dim, dtype).empty(pages, DEVICE)
+    for tensor in (cache.keys, cache.values, cache.key_scales, cache.value_scales):
+        if tensor is not None:
+            tensor[-20:] = 0x7E if tensor.dtype == torch.uint8 else torch.nan
+    return cache
+
+
+def textbook_attention(queries, keys, values, shape):
+    result = torch.empty(queries.shape)
+    for token, head in itertools.product(*map(range, queries.shape[:2])):
+        stop = len(keys) - len(queries) + token + 1
+        seen = slice(max(stop - (shape.window or stop), 0), stop)
+        kv_head = (head + shape.head_offset) // shape.group_size
+        weights = (keys[seen, kv_head] @ queries[token, head].float() * shape.scale).softmax(0)
+        result[token, head] = weights @ values[seen, kv_head]
+    return result
+
+
+def attention_error(backend, kind, dtype, heads, head_dim, shape, pages=20):
+    """Two sequences decode, one prefills behind its history and one from the start, on scattered pages."""
+    torch.manual_seed(0)
+    lengths, counts = [70, 1, 41, 7], [1, 1, 19, 7]
+    kv_heads = (heads - 1 + shape.head_offset) // shape.group_size + 1
+    cache = poisoned_cache(kind, kv_heads, head_dim, dtype, pages)
+    table = (pages - 1 - torch.randperm(20)).view(4, 5)
+    queries = torch.randn(sum(counts), heads + 1, head_dim).to(dtype)[:, :heads]
+    expected = []
+    for own_pages, length, own_queries in zip(table, lengths, queries.split(counts), strict=True):
+        both = torch.randn(length, 2 * kv_heads, head_dim).to(dtype)
+        slots = [own_pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(length)]
+        backend.write_cache(cache, *both.to(DEVICE).split(kv_heads, dim=1), indices(slots))
+        expected.append(textbook_attention(own_queries, *AS_CACHED[kind](both).split(kv_heads, dim=1), shape))
+
+    starts = indices(list(itertools.accumulate(counts, initial=0)))
+    batch = PagedBatch(indices([]), starts, indices(lengths), indices(table.tolist()), 2, max(counts))
+    result = backend.attend(queries.to(DEVICE), cache, batch, shape)
+    assert result.dtype == dtype
+    return relative_error(result, torch.cat(expected))
+
+
+@pytest.mark.parametrize("kind", list(AS_CACHED))
+def test_attention_reads_every_kind_of_cache_with_unequal_groups(backend, dtype, kind):
+    shape = AttentionShape(group_size=3, head_offset=2, scale=0.2, window=None)
+    assert attention_error(backend, kind, dtype, 3, 80, shape) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "group_size", "head_offset", "window"),
+    [(2, 96, 1, 0, 9), (5, 64, 4, 0, 20), (1, 256, 2, 1, None), (18, 8, 18, 0, None)],
+)
+def test_attention_takes_any_heads_and_window(backend, heads, head_dim, group_size, head_offset, window):
+    shape = AttentionShape(group_size, head_offset, head_dim**-0.5, window)
+    assert attention_error(backend, "fp8", torch.float32, heads, head_dim, shape) < 1e-5
+
+
+def test_pages_beyond_two_billion_elements_are_addressed(backend):
+    # On a CPU, the pages that are never touched take no memory.
+    pages = 2**31 // (PAGE_TOKENS * 128) + 20
+    assert attention_error(backend, "fp8", torch.float32, 1, 128, AttentionShape(1, 0, 0.1, None), pages) < 1e-5

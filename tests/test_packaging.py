@@ -1,0 +1,71 @@
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.processes import ROOT
+
+LAYERS = ["cli", "qinfer", "loaders", "qkernels"]
+# It has no __main__ guard, and the application around it owns the names `loaders` and `cli`.
+SCRIPT = """
+import sys, cli, loaders, qinfer
+from qinfer import LLM, SamplingParams
+llm = LLM(model=sys.argv[1], tensor_parallel_size=2, quantization="fp8")
+[output] = llm.generate(["Hello"], SamplingParams(max_tokens=3, ignore_eos=True))
+print(len(output.outputs[0].token_ids), cli.OWNER, loaders.OWNER, qinfer.__file__)
+"""
+
+
+def python(*arguments, cwd, path=""):
+    environment = os.environ | {"PYTHONPATH": str(path)}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("layer", LAYERS[1:])
+def test_imports_run_one_way(layer):
+    forbidden = {*LAYERS[: LAYERS.index(layer)], "loaders", "tests", "benchmarks"}
+    for path in (ROOT / layer).rglob("*.py"):
+        depth = len(path.relative_to(ROOT).parents) - 1
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level <= depth, path
+                assert node.level or node.module.partition(".")[0] not in forbidden, path
+            elif isinstance(node, ast.Import):
+                assert not forbidden & {alias.name.partition(".")[0] for alias in node.names}, path
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [
+        ("qinfer.commands", {"torch", "numpy", "rich"}),
+        ("qinfer.worker.lifecycle", {"transformers", "tokenizers", "triton"}),
+    ],
+)
+def test_heavy_imports_are_lazy(module, unwanted):
+    imported = python("-c", f"import json, sys, {module}; print(json.dumps(list(sys.modules)))", cwd=ROOT)
+    assert not unwanted & set(json.loads(imported))
+
+
+def test_the_installed_package_runs_beside_an_applications_own_modules(tiny, tmp_path):
+    source, site, application = tmp_path / "source", tmp_path / "site", tmp_path / "application"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "*venv*"))
+    python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, source, cwd=tmp_path)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "qinfer", "qkernels"}
+    assert len(list(site.glob("q*/**/*.py"))) == sum(len(list((ROOT / each).rglob("*.py"))) for each in LAYERS[1:])
+
+    application.mkdir()
+    (application / "main.py").write_text(SCRIPT)
+    for name in ("cli", "loaders"):
+        (application / f"{name}.py").write_text("OWNER = 'application'")
+    printed = python("main.py", tiny("llama"), cwd=application, path=site)
+    assert printed.split() == ["3", "application", "application", str(site / "qinfer" / "__init__.py")]
+    # In its own folder the checkout shadows the installed package.
+    assert python("cli.py", "run", tiny("llama"), "-p", "Hi", "--max-tokens", 2, cwd=source, path=site)
