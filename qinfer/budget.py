@@ -120,5 +120,14 @@ class Budget:
         return int(self.machine.gpus[gpu.index].total_bytes * self.options.gpu_memory_utilization)
 
 
+def check_worker_count(ranks: int, free_host_bytes: int) -> None:
+    """Every worker takes host memory, on a GPU machine too. This comes before the plan, which grows with the ranks."""
+    if ranks * _CPU_PROCESS_BYTES > free_host_bytes:
+        raise QinferError(
+            f"Out of memory: this machine's {free_host_bytes / GIB:.1f} GiB of free memory cannot hold {ranks} "
+            "worker(s). Try a lower --tp, or closing other programs."
+        )
+
+
 def pages_for(tokens: int) -> int:
     return math.ceil(tokens / PAGE_TOKENS)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .budget import Budget
+from .budget import Budget, check_worker_count
 from .cluster import Cluster
 from .completion import Completion
 from .hardware import free_host_bytes, this_machine
@@ -45,6 +45,7 @@ class Engine:
     """Making one sets its workers loading. Prompts can be encoded and checked meanwhile; then call `start`."""
 
     def __init__(self, options: Options) -> None:
+        check_worker_count(options.ranks, free_host_bytes())
         source = find_model(options.model, options.revision, options.download_dir)
         self.spec = read_spec(source.folder)
         self.context = options.max_model_len or self.spec.max_context
