@@ -1,7 +1,7 @@
 """JSON settings files, read so that every complaint names the file and the key."""
 
 import json
-import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,6 +94,5 @@ class Settings:
 
 
 def _is_number(value: Any) -> TypeGuard[float]:
-    return not isinstance(value, bool) and (
-        isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
-    )
+    # The comparison also rules out NaN, and integers too large for a float.
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max

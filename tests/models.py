@@ -7,6 +7,8 @@ import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.masking_utils import eager_mask
+from transformers.models.llama.modeling_llama import eager_attention_forward
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -102,7 +104,7 @@ def prompt_ids(folder, length, seed=0):
 
 
 def fp8_round_trip(weight):
-    scales = weight.float().abs().amax(1, keepdim=True) / 448
+    scales = weight.float().abs().amax(-1, keepdim=True) / 448
     return (weight.float() / scales).to(torch.float8_e4m3fn).float() * scales
 
 
@@ -126,6 +128,21 @@ def oracle(folder, quantization=None, quantize_head=False):
             parameter.copy_(ROUND_TRIPS[quantization](parameter))
         elif parameter.ndim == 2 and quantize_head:
             parameter.copy_(fp8_round_trip(parameter))
+    return model
+
+
+def round_cache(model, kind):
+    """Make the model attend to keys and values that PyTorch's casts have rounded as an FP8 cache does."""
+
+    def round_trip(x):
+        return x.to(torch.float8_e5m2).float() if kind == "fp8_e5m2" else fp8_round_trip(x)
+
+    def attend(module, query, key, value, mask, **options):
+        return eager_attention_forward(module, query, round_trip(key), round_trip(value), mask, **options)
+
+    transformers.AttentionInterface.register(kind, attend)
+    transformers.AttentionMaskInterface.register(kind, eager_mask)
+    model.set_attn_implementation(kind)
     return model
 
 

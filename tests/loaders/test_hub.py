@@ -61,6 +61,7 @@ def test_only_what_is_needed_is_downloaded_and_then_works_offline(hub, monkeypat
     needed = set(hub.files)
     hub.files |= dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors", "modeling.py", "vocab.json"], b"no")
     arguments = ("run", "owner/model", "-p", "Hi", "--max-tokens", 4)
+    monkeypatch.setenv("TQDM_POSITION", "-1")  # draws the bars off a terminal too
     online = qinfer_command(*arguments)
     assert online.returncode == 0, online.stderr
     assert hub.fetched == needed

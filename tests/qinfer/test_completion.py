@@ -23,6 +23,8 @@ def tokenizer(request, tiny, tmp_path_factory):
         vocab_size=310,
         model_type="bpe",
         byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
         minloglevel=2,
     )
     transformers.LlamaConfig().save_pretrained(folder)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from qinfer import LLM, SamplingParams
-from tests.models import edited_copy, oracle, oracle_greedy, oracle_logits, prompt_ids, relative_error
+from tests.models import edited_copy, oracle, oracle_greedy, oracle_logits, prompt_ids, relative_error, round_cache
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 # The promise is 1e-3. A right float32 result differs only by the order of its sums, so we ask for more.
@@ -54,15 +54,15 @@ def test_a_quantized_head_is_fp8(tiny, name, backend):
     assert relative_error(logits, oracle_logits(oracle(tiny(name), quantize_head=True), prompt)) < TOLERANCE
 
 
-@pytest.mark.parametrize(("cache", "most_error"), [("fp8", 0.1), ("fp8_e5m2", 0.25)])
-def test_backends_agree_on_an_fp8_cache(tiny, cache, most_error, caplog):
-    prompt, logits = prompt_ids(tiny("llama"), 40), {}
+@pytest.mark.parametrize("cache", ["fp8", "fp8_e5m2"])
+def test_an_fp8_cache_rounds_keys_and_values_and_nothing_else(tiny, cache, caplog):
+    prompt = prompt_ids(tiny("llama"), 40)
+    expected = oracle_logits(round_cache(oracle(tiny("llama")), cache), prompt)
+    rounding_error = relative_error(expected, oracle_logits(oracle(tiny("llama")), prompt))
     for backend in ("torch", "triton"):
         with LLM(tiny("llama"), kv_cache_dtype=cache, tensor_parallel_size=2, dtype="float32", backend=backend) as llm:
-            logits[backend] = llm.logits(prompt)
-    # A last-bit difference in a key can flip its FP8 code, so the limit is looser than for a plain cache.
-    assert relative_error(logits["triton"], logits["torch"]) < 5e-3
-    assert TOLERANCE < relative_error(logits["torch"], oracle_logits(oracle(tiny("llama")), prompt)) < most_error
+            # A last-bit difference in a key can flip its FP8 code, so the limit is looser than for a plain cache.
+            assert relative_error(llm.logits(prompt), expected) < rounding_error / 10
     notices = [record for record in caplog.records if "interpreter" in record.message]
     assert [record.levelno for record in notices] == [logging.WARNING] * (not torch.cuda.is_available())
 
