@@ -1,5 +1,6 @@
 """An answer's tokens to text, piece by piece: never half a character, and never a part of a stop string."""
 
+import functools
 from collections.abc import Sequence
 
 from .outputs import CompletionOutput, FinishReason
@@ -14,7 +15,7 @@ class Detokenizer:
     """A token's text depends on those before it, so each is decoded behind the tokens of the last finished piece."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
-        self._decode = lambda tokens: tokenizer.decode(tokens, skip_special_tokens)
+        self._decode = functools.partial(tokenizer.decode, skip_special_tokens=skip_special_tokens)
         # The context has to begin with a whole character, or it would spoil the bytes that follow it.
         tails = (list(prompt[-length:]) for length in range(1, _MOST_CONTEXT_TOKENS + 1))
         self._context = next((tail for tail in tails if _INCOMPLETE not in self._decode(tail)), [])

@@ -132,7 +132,7 @@ class Nf4Weight(Weight):
         largest = blocks.abs().amax(dim=1)
         # A true division rounds differently, and would change a few codes.
         scaled = blocks * largest.clamp(min=1e-38).reciprocal()[:, None]
-        codes = _nearest_level(scaled).view(-1)[: rows * columns].view(rows, columns)
+        codes = _nearest_level(scaled.view(-1))[: rows * columns].view(rows, columns)
 
         group_size = cls.group_size_for(columns)
         scales = largest.to(values.dtype).repeat_interleave(NF4_BLOCK // group_size)
@@ -201,8 +201,22 @@ def _window(matrix: Tensor, start: int, width: int) -> Tensor:
 
 
 def _nearest_level(scaled: Tensor) -> Tensor:
+    """Count the midpoints between levels that lie below each value of [-1, 1].
+
+    `torch.bucketize` does this too, but its branches make it several times slower on a CPU. Here the range is divided
+    into cells too narrow to hold two midpoints, so that a value needs one comparison.
+    """
+
+    def cell_of(values: Tensor) -> Tensor:
+        return values.mul(16).add_(16).int().clamp_(0, 32)
+
     levels = torch.tensor(NF4_LEVELS, device=scaled.device)
-    return torch.bucketize(scaled, (levels[:-1] + levels[1:]) / 2, out_int32=True).to(torch.uint8)
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    in_earlier_cells = (cell_of(midpoints) < torch.arange(33, device=scaled.device)[:, None]).sum(dim=1)
+    next_midpoint = F.pad(midpoints, (0, 1), value=math.inf)[in_earlier_cells]
+    cells = cell_of(scaled)
+    passes_next = scaled > next_midpoint.index_select(0, cells)
+    return in_earlier_cells.to(torch.uint8).index_select(0, cells).add_(passes_next.view(torch.uint8))
 
 
 def _pack_nibbles(codes: Tensor) -> Tensor:

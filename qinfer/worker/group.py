@@ -1,6 +1,8 @@
 """The collectives that join the ranks."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -25,8 +27,9 @@ class Group:
         self._nccl = None
         if self._size > 1:
             # A TCP store would listen on every interface.
-            store = dist.FileStore(str(store_path), self._size)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=self._size, timeout=_NO_TIMEOUT)
+            store = dist.FileStore(str(store_path), self._size)  # type: ignore[attr-defined, unused-ignore]
+            with _new_threads_do_not_preempt():
+                dist.init_process_group("gloo", store=store, rank=rank, world_size=self._size, timeout=_NO_TIMEOUT)
             if placement.uses_nccl:
                 self._nccl = dist.new_group(backend="nccl")
 
@@ -58,3 +61,15 @@ class Group:
         body = torch.empty(int(header[0]), dtype=torch.int32)
         dist.broadcast(body, src=0)
         return header, body
+
+
+@contextmanager
+def _new_threads_do_not_preempt() -> Iterator[None]:
+    """When every core is busy, a gloo thread that wakes and displaces the sender makes a collective 3 times slower."""
+    with ExitStack() as restore:
+        # Only Linux has this policy, and a sandbox may forbid it.
+        with suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

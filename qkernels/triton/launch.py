@@ -32,7 +32,7 @@ def _card(device: torch.device) -> Target:
     return Target(interpreted=False, ptx=nvidia, tensor_cores=not nvidia or target.arch >= 80)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], output: torch.Tensor, *args: object, **options: object) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], output: torch.Tensor, /, *args: object, **options: object) -> None:
     """Run a kernel whose first argument is `output`, on that tensor's device."""
     # Triton launches on the current device, wherever the tensors are.
     with _made_current(output.device):

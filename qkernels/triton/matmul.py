@@ -81,10 +81,10 @@ class TiledMatrix:
 
     def _in_column_order(self, words: Tensor) -> Tensor:
         """View the bytes of [tiles, rows, WORDS] so that, flattened, they are the row-major codes."""
-        code_bytes = words.view(torch.uint8).unflatten(2, (-1, 4)).transpose(0, 1)
+        code_bytes = torch.unflatten(words.view(torch.uint8), 2, (-1, 4)).transpose(0, 1)
         if self._layout.kind == "nf4":
             return code_bytes.transpose(2, 3)  # rows, tiles, plane, word
-        return code_bytes.unflatten(3, (2, 2)).permute(0, 1, 4, 2, 3)  # rows, tiles, plane, word, half
+        return torch.unflatten(code_bytes, 3, (2, 2)).permute(0, 1, 4, 2, 3)  # rows, tiles, plane, word, half
 
 
 @triton.jit

@@ -30,7 +30,7 @@ def test_every_kernel_compiles_for_the_card_and_fits_it(arch):
     for kernel in kernels:
         assert kernel["spilled_bytes"] == 0, kernel
         assert kernel["shared_bytes"] <= SHARED_MEMORY[arch], kernel
-        assert not (kernel["fp8_hardware"] or kernel["tf32"] or kernel["atomics"]), kernel
+        assert not any(kernel[feature] for feature in ("fp8_hardware", "tf32", "atomics")), kernel
         assert all(size <= 65535 for size in kernel["grid"][1:]), kernel
         if kernel["kernel"] == "_matvec":
             assert kernel["wide_loads"], kernel
