@@ -1,30 +1,28 @@
 """Weight formats and the kernels that read them. Private to qinfer; knows nothing of models, files or ranks."""
 
-from .backend import Backend, BackendName, Matrix
+from .backend import Activation, Backend, BackendName, Matrix
 from .cache import PAGE_TOKENS, AttentionShape, CacheKind, CacheLayout, KVCache, PagedBatch
+from .groups import WHOLE_ROW, Groups, RaggedGroups
+from .nf4 import NF4_BLOCK, NF4_LEVELS
+from .packing import pack_nibbles, unpack_nibbles
 from .reference import TorchBackend
-from .weights import COLUMN_TILE, NF4_BLOCK, DenseWeight, Fp8Weight, Nf4Weight, Weight, WeightKind, WeightLayout
+from .stack import Block, Stack
+from .weights import (
+    CODE_BITS,
+    COLUMN_TILE,
+    DenseWeight,
+    QuantizedKind,
+    QuantizedWeight,
+    Rows,
+    Weight,
+    WeightKind,
+    WeightLayout,
+    nf4_groups,
+    quantize_fp8,
+    quantize_nf4,
+)
 
-__all__ = [
-    "COLUMN_TILE",
-    "NF4_BLOCK",
-    "PAGE_TOKENS",
-    "AttentionShape",
-    "Backend",
-    "BackendName",
-    "CacheKind",
-    "CacheLayout",
-    "DenseWeight",
-    "Fp8Weight",
-    "KVCache",
-    "Matrix",
-    "Nf4Weight",
-    "PagedBatch",
-    "Weight",
-    "WeightKind",
-    "WeightLayout",
-    "load_backend",
-]
+__all__ = ["Activation","Backend","BackendName","Matrix","PAGE_TOKENS","AttentionShape","CacheKind","CacheLayout","KVCache","PagedBatch","WHOLE_ROW","Groups","RaggedGroups","NF4_BLOCK","NF4_LEVELS","pack_nibbles","unpack_nibbles","TorchBackend","Block","Stack","CODE_BITS","COLUMN_TILE","DenseWeight","QuantizedKind","QuantizedWeight","Rows","Weight","WeightKind","WeightLayout","nf4_groups","quantize_fp8","quantize_nf4","load_backend",]
 
 
 def load_backend(name: BackendName) -> Backend:

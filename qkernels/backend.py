@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .cache import AttentionShape, KVCache, PagedBatch
-from .weights import Weight, WeightLayout
+from .weights import Rows, Weight, WeightLayout
 
 BackendName = Literal["torch", "triton"]
+Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
 class Matrix(Protocol):
@@ -17,14 +18,14 @@ class Matrix(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def write_rows(self, first_row: int, band: Weight) -> None:
+    def write_rows(self, rows: Rows, band: Weight) -> None:
         """Pack a band of rows into place, so that loading never holds the matrix twice."""
 
     def read_rows(self, rows: Tensor) -> Tensor:
         """Return these rows as float32: an embedding look-up."""
 
-    def multiply(self, x: Tensor) -> Tensor:
-        """Return x @ W.T: [tokens, columns] to [tokens, rows], in the dtype of x."""
+    def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
+        """Return x @ W.T: [tokens, columns] to [tokens, rows], in the dtype of x, or in float32 if `wide`."""
 
 
 class Backend(Protocol):
@@ -41,11 +42,11 @@ class Backend(Protocol):
     def attend(self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape) -> Tensor:
         """Return causal attention, [tokens, heads, head_dim] like `queries`. The step's own keys are in the cache."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Normalize float32 [tokens, width], and return it in the dtype of `weight`."""
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        """Normalize the last axis in float32, which is the type of `weight`, and return the result as `dtype`."""
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Apply RoPE to the first 2n features of [tokens, heads, head_dim], given float32 [tokens, n] factors."""
 
-    def silu_gate(self, gate_up: Tensor) -> Tensor:
-        """Return silu(gate) * up for [tokens, 2 * width], the gate first."""
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """Return activation(gate) * up for [tokens, 2 * width], the gate first."""

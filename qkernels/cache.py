@@ -61,6 +61,7 @@ class AttentionShape:
     head_offset: int
     scale: float
     window: int | None  # how many positions a token sees, its own included
+    soft_cap: float | None = None  # a scaled score s becomes cap * tanh(s / cap)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +73,7 @@ class PagedBatch:
     slots:           [tokens] page * PAGE_TOKENS + place in the page
     query_starts:    [sequences + 1] where each sequence's tokens begin
     context_lengths: [sequences] counting this step's tokens
-    page_table:      [sequences, pages]
+    page_table:      [sequences, pages]; entries before a sequence's window are never read
     """
 
     slots: Tensor

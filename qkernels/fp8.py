@@ -5,6 +5,7 @@ from torch import Tensor
 
 E4M3_MAX = 448.0
 E5M2_MAX = 57344.0
+E4M3_FACTOR = 256.0
 # Keeps the scale of an all-zero row a normal number, so that dividing by it gives zeros.
 SMALLEST_SCALE = 2.0**-126
 
@@ -19,11 +20,14 @@ def encode_e4m3(values: Tensor) -> tuple[Tensor, Tensor]:
     return scaled.to(torch.float8_e4m3fn).view(torch.uint8), scales
 
 
+def e4m3_fractions(codes: Tensor) -> Tensor:
+    """Return float32 value / E4M3_FACTOR. The NaN codes, which no loaded weight has, read as +-480."""
+    # Moved into a float16's fields, a code reads as this. On a CPU that is much faster than PyTorch's cast.
+    return codes.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(~0x4000).view(torch.float16).float()
+
+
 def decode_e4m3(codes: Tensor, scales: Tensor) -> Tensor:
-    """Return float32 values. The NaN codes, which `encode_e4m3` never makes from finite values, read as +-480."""
-    # Moved into a float16's fields, a code reads as value / 256. On a CPU this is much faster than PyTorch's cast.
-    bits = codes.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(~0x4000)
-    return bits.view(torch.float16).float().mul_(scales[..., None] * 256)
+    return e4m3_fractions(codes).mul_(scales[..., None] * E4M3_FACTOR)
 
 
 def encode_e5m2(values: Tensor) -> Tensor:

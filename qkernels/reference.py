@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backend import Matrix
+from .backend import Activation, Matrix
 from .cache import PAGE_TOKENS, AttentionShape, CacheKind, KVCache, PagedBatch
 from .fp8 import decode_e4m3, decode_e5m2, encode_e4m3, encode_e5m2
-from .weights import DenseWeight, Weight, WeightLayout
+from .weights import DenseWeight, Rows, Weight, WeightLayout
 
 # Weights decoded at a time, which bounds the scratch memory of a matmul.
 _DECODED_WEIGHTS = 1 << 20
@@ -24,17 +24,21 @@ class RowMajorMatrix:
     def nbytes(self) -> int:
         return self.weight.nbytes
 
-    def write_rows(self, first_row: int, band: Weight) -> None:
-        self.weight.write_rows(first_row, band)
+    def write_rows(self, rows: Rows, band: Weight) -> None:
+        self.weight.write_rows(rows, band)
 
     def read_rows(self, rows: Tensor) -> Tensor:
         return self.weight.cut_rows(rows).decode()
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
+        dtype = torch.float32 if wide else x.dtype
         if isinstance(self.weight, DenseWeight):
-            return F.linear(x, self.weight.values)
+            if dtype == x.dtype:
+                return F.linear(x, self.weight.values)
+            if x.is_cuda and self.weight.values.numel():
+                return torch.mm(x, self.weight.values.T, out_dtype=dtype)
         rows, columns = self.weight.shape
-        result = x.new_empty(len(x), rows)
+        result = x.new_empty(len(x), rows, dtype=dtype)
         x = x.float()
         band_rows = max(_DECODED_WEIGHTS // max(columns, 1), 1)
         for start in range(0, rows, band_rows):
@@ -63,15 +67,19 @@ class TorchBackend:
         result = torch.empty_like(queries)
         starts = batch.query_starts.tolist()
         for sequence, length in enumerate(batch.context_lengths.tolist()):
-            pages = batch.page_table[sequence, : math.ceil(length / PAGE_TOKENS)]
-            keys = _read_cache(cache.kind, cache.keys, cache.key_scales, pages)[:, :length]
-            values = _read_cache(cache.kind, cache.values, cache.value_scales, pages)[:, :length]
             tokens = slice(starts[sequence], starts[sequence + 1])
+            history = length - (tokens.stop - tokens.start)
+            oldest = 0 if shape.window is None else max(history + 1 - shape.window, 0)
+            first_page, skipped = divmod(oldest, PAGE_TOKENS)
+            pages = batch.page_table[sequence, first_page : math.ceil(length / PAGE_TOKENS)]
+            seen = slice(skipped, skipped + length - oldest)
+            keys = _read_cache(cache.kind, cache.keys, cache.key_scales, pages)[:, seen]
+            values = _read_cache(cache.kind, cache.values, cache.value_scales, pages)[:, seen]
             result[tokens] = _attend_one(queries[tokens].float(), keys, values, shape)
         return result
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return F.rms_norm(x, weight.shape, weight.float(), eps).to(weight.dtype)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        return F.rms_norm(x.float(), weight.shape, weight, eps).to(dtype)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         half = cos.shape[1]
@@ -79,9 +87,11 @@ class TorchBackend:
         cos, sin = cos[:, None], sin[:, None]
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2).to(x.dtype)
 
-    def silu_gate(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.tensor_split(2, dim=1)
-        return F.silu(gate) * up
+        if activation == "silu":
+            return F.silu(gate) * up
+        return F.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
 
 
 def _read_cache(kind: CacheKind, stored: Tensor, scales: Tensor | None, pages: Tensor) -> Tensor:
@@ -95,7 +105,7 @@ def _read_cache(kind: CacheKind, stored: Tensor, scales: Tensor | None, pages: T
 
 
 def _attend_one(queries: Tensor, keys: Tensor, values: Tensor, shape: AttentionShape) -> Tensor:
-    """Attend from the last tokens of one sequence, [tokens, heads, head_dim], to all of its keys."""
+    """Attend from the last tokens of one sequence, [tokens, heads, head_dim], to the keys up to theirs."""
     tokens, heads, _ = queries.shape
     kv_heads, length, _ = keys.shape
     positions = torch.arange(length, device=keys.device)
@@ -107,7 +117,15 @@ def _attend_one(queries: Tensor, keys: Tensor, values: Tensor, shape: AttentionS
     # Heads of zeros fill up the short groups, so that no KV head has to be copied.
     missing_heads = kv_heads * shape.group_size - shape.head_offset - heads
     queries = F.pad(queries, (0, 0, shape.head_offset, missing_heads)).transpose(0, 1)
-    result = F.scaled_dot_product_attention(
-        queries[None], keys[None], values[None], attn_mask=visible, scale=shape.scale, enable_gqa=True
-    )
-    return result[0, shape.head_offset : shape.head_offset + heads].transpose(0, 1)
+    if shape.soft_cap is None:
+        result = F.scaled_dot_product_attention(
+            queries[None], keys[None], values[None], attn_mask=visible, scale=shape.scale, enable_gqa=True
+        )[0]
+    else:
+        result = torch.empty_like(queries)
+        # A head at a time, since here all of its scores are held at once.
+        for head, own_queries in enumerate(queries):
+            scores = own_queries @ keys[head // shape.group_size].T * shape.scale
+            scores = (scores / shape.soft_cap).tanh() * shape.soft_cap
+            result[head] = scores.masked_fill(~visible, -math.inf).softmax(-1) @ values[head // shape.group_size]
+    return result[shape.head_offset : shape.head_offset + heads].transpose(0, 1)

@@ -38,6 +38,7 @@ def attend(queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionS
             KIND=cache.kind,
             GROUP=shape.group_size,
             WINDOW=shape.window,
+            LOG2_CAP=None if shape.soft_cap is None else shape.soft_cap * math.log2(math.e),
             HEAD_DIM=head_dim,
             FEATURES=max(triton.next_power_of_2(head_dim), 16),
             ROWS=tile.rows,
@@ -68,6 +69,7 @@ def _attend(
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
     WINDOW: tl.constexpr,
+    LOG2_CAP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     FEATURES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -111,6 +113,8 @@ def _attend(
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * log2_scale
         if KIND == "fp8":
             scores *= (tl.load(key_scales_ptr + entries, written, other=0.0) * E4M3_FACTOR)[None, :]
+        if LOG2_CAP is not None:
+            scores = _tanh(scores * (1 / LOG2_CAP)) * LOG2_CAP
         visible = cached[None, :] <= positions
         if WINDOW is not None:
             visible &= cached[None, :] > positions - WINDOW
@@ -129,6 +133,14 @@ def _attend(
     # A real row's total is at least 1, its peak's own weight; the others are not stored.
     result = sums / tl.maximum(total, 1.0)[:, None]
     tl.store(result_ptr + (tokens * head_count + heads) * HEAD_DIM + features, result, real)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """The interpreter has no libdevice, and the hardware's own tanh is too coarse once a cap multiplies it."""
+    decay = tl.exp(-2 * tl.abs(x))
+    magnitude = (1 - decay) / (1 + decay)
+    return tl.where(x < 0, -magnitude, magnitude)
 
 
 @triton.jit

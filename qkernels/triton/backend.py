@@ -10,7 +10,7 @@ from ..weights import WeightLayout
 from .attention import attend
 from .cache_write import write_cache
 from .launch import INTERPRETED
-from .matmul import TiledMatrix
+from .tiled_matrix import TiledMatrix
 from .tiles import FEW_TOKENS
 
 

@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
+from .. import fp8
+
 # e4m3 codes are decoded to value / 256; the factor goes into the float32 scale.
-E4M3_FACTOR = tl.constexpr(256.0)
+E4M3_FACTOR = tl.constexpr(fp8.E4M3_FACTOR)
 
 
 @triton.jit

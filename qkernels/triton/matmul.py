@@ -1,90 +1,20 @@
-"""Dequant-matmul for FP8 and NF4: one kernel for a single token and one for many, sharing a tile decoder.
+"""Dequant-matmul: one kernel for a single token and one for many, sharing a decoder. `TiledMatrix` launches them.
 
-Codes are held as int32 [columns / 64, rows, WORDS], so that a block of rows is one contiguous read. A *plane* is the
-two weights that one mask takes from each of a row's words; `TiledMatrix` orders the codes so that a plane is a run of
-2 * WORDS neighbouring columns. Weights are thus never shuffled: each plane meets its own slice of x.
+Every aligned run of SHARED columns has one scale, which is applied as late as that allows: to a row's sum, to a tile's,
+to a plane, or to each weight. Column c is in group (c + group_offset) // GROUP, unless there is a table of groups.
 """
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..weights import COLUMN_TILE, NF4_LEVELS, Fp8Weight, Nf4Weight, Weight, WeightLayout
+from ..weights import COLUMN_TILE
 from .fp8 import E4M3_FACTOR, decode_e4m3_pairs
-from .launch import launch, target_of
-from .nf4 import decode_nf4_pairs, level_words
-from .tiles import matmul_tile, matvec_tile
+from .nf4 import decode_nf4_pairs
 
 _TILE = tl.constexpr(COLUMN_TILE)
-
-
-class TiledMatrix:
-    """An FP8 or NF4 weight in the order that the kernels read.
-
-    words:  [columns / 64, rows, 16 or 8] int32
-    scales: [groups, rows]; FP8 has one group
-    """
-
-    def __init__(self, layout: WeightLayout, device: torch.device) -> None:
-        if layout.columns % COLUMN_TILE:
-            raise ValueError(f"a quantized matrix needs a multiple of {COLUMN_TILE} columns, not {layout.columns}")
-        self._layout = layout
-        words, groups = (16, 1) if layout.kind == "fp8" else (8, layout.columns // layout.group_size)
-        self._words = torch.empty(layout.columns // COLUMN_TILE, layout.rows, words, dtype=torch.int32, device=device)
-        self._scales = torch.empty(groups, layout.rows, dtype=layout.dtype, device=device)
-        self._levels = torch.tensor(NF4_LEVELS, device=device) if layout.kind == "nf4" else None
-
-    @property
-    def nbytes(self) -> int:
-        return self._words.nbytes + self._scales.nbytes
-
-    def write_rows(self, first_row: int, band: Weight) -> None:
-        assert isinstance(band, Fp8Weight | Nf4Weight)
-        rows = slice(first_row, first_row + band.shape[0])
-        in_column_order = self._in_column_order(self._words[:, rows])
-        in_column_order.copy_(band.codes.reshape(in_column_order.shape))
-        self._scales[:, rows] = band.scales.reshape(band.shape[0], len(self._scales)).T
-
-    def read_rows(self, rows: Tensor) -> Tensor:
-        codes = self._in_column_order(self._words[:, rows].contiguous()).flatten(1)
-        scales = self._scales[:, rows]
-        if self._layout.kind == "fp8":
-            return Fp8Weight(codes, scales[0]).decode()
-        return Nf4Weight(codes, scales.T, self._layout.group_size).decode()
-
-    def multiply(self, x: Tensor) -> Tensor:
-        tiles, rows, words = self._words.shape
-        tokens = len(x)
-        if 0 in (tiles, rows, tokens):
-            return x.new_zeros(tokens, rows)
-        result = x.new_empty(tokens, rows)
-        target = target_of(x.device)
-        arguments = (result, x.contiguous(), self._words, self._scales, self._levels, rows, tiles)
-        decoding = {
-            "KIND": self._layout.kind,
-            "WORDS": words,
-            "GROUP": self._layout.group_size,
-            "LEVELS": level_words(x.dtype) if self._layout.kind == "nf4" and target.ptx and x.itemsize == 2 else None,
-        }
-        if tokens == 1:
-            tile = matvec_tile(target)
-            grid = (triton.cdiv(rows, tile.rows),)
-            launch(_matvec, grid, *arguments, **decoding, ROWS=tile.rows, TILES=tile.width, **tile.options(target))
-        else:
-            tile = matmul_tile(target, x.dtype, tokens)
-            grid = (triton.cdiv(rows, tile.rows) * triton.cdiv(tokens, tile.width),)
-            launch(
-                _matmul, grid, *arguments, tokens, **decoding, ROWS=tile.rows, TOKENS=tile.width, **tile.options(target)
-            )
-        return result
-
-    def _in_column_order(self, words: Tensor) -> Tensor:
-        """View the bytes of [tiles, rows, WORDS] so that, flattened, they are the row-major codes."""
-        code_bytes = torch.unflatten(words.view(torch.uint8), 2, (-1, 4)).transpose(0, 1)
-        if self._layout.kind == "nf4":
-            return code_bytes.transpose(2, 3)  # rows, tiles, plane, word
-        return torch.unflatten(code_bytes, 3, (2, 2)).permute(0, 1, 4, 2, 3)  # rows, tiles, plane, word, half
+# The bits of float16 1024, whose last place is 1: with an integer's bits set as well, it is exactly their sum.
+_BIAS = tl.constexpr(0x6400)
+_BIAS_PAIR = tl.constexpr(0x64006400)
 
 
 @triton.jit
@@ -96,9 +26,16 @@ def _decode_plane(
     LEVELS: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return the unscaled weights of the plane's even and odd columns, each shaped like `words`."""
+    """Return the unscaled weights of the plane's even and odd columns, each shaped like `words`.
+
+    Integers come with 1024 added, as their zero points do.
+    """
     if KIND == "fp8":
         even, odd = _split_pairs(decode_e4m3_pairs(words, PLANE), tl.float16)
+    elif KIND == "int4":
+        even, odd = _split_pairs((words >> (4 * PLANE)) & 0x000F000F | _BIAS_PAIR, tl.float16)
+    elif KIND == "int8":
+        even, odd = _split_pairs((words >> (8 * PLANE)) & 0x00FF00FF | _BIAS_PAIR, tl.float16)
     elif LEVELS is not None:
         even, odd = _split_pairs(decode_nf4_pairs(words, PLANE, LEVELS), DTYPE)
     else:
@@ -124,17 +61,47 @@ def _load_pairs(x_ptr: tl.tensor, pairs: tl.tensor, mask: tl.tensor) -> tuple[tl
 
 
 @triton.jit
-def _matvec(
+def _group_of(
+    columns: tl.tensor, column_count: tl.tensor, table_ptr: tl.tensor, group_offset: tl.tensor, GROUP: tl.constexpr
+) -> tl.tensor:
+    if table_ptr is None:
+        groups = (columns + group_offset) // GROUP
+    else:
+        groups = tl.load(table_ptr + columns, columns < column_count, other=0)
+    return groups
+
+
+@triton.jit
+def _load_scales(scales_ptr: tl.tensor, entries: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    scales = tl.load(scales_ptr + entries, mask, other=0.0).to(tl.float32)
+    if KIND == "fp8":
+        scales *= E4M3_FACTOR
+    return scales
+
+
+@triton.jit
+def _less_zero_points(weights: tl.tensor, zeros_ptr: tl.tensor, entries: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if zeros_ptr is not None:
+        weights -= (tl.load(zeros_ptr + entries, mask, other=0).to(tl.int16) | _BIAS).to(tl.float16, bitcast=True)
+    return weights
+
+
+@triton.jit(do_not_specialize=["group_offset"])
+def matvec(
     result_ptr: tl.tensor,
     x_ptr: tl.tensor,
     words_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    table_ptr: tl.tensor,
     levels_ptr: tl.tensor,
     row_count: tl.tensor,
     tile_count: tl.tensor,
+    group_offset: tl.tensor,
     KIND: tl.constexpr,
     WORDS: tl.constexpr,
     GROUP: tl.constexpr,
+    SHARED: tl.constexpr,
     LEVELS: tl.constexpr,
     ROWS: tl.constexpr,
     TILES: tl.constexpr,
@@ -143,85 +110,96 @@ def _matvec(
 
     A program takes few rows but several column tiles at once, which keeps enough reads in flight on a narrow shard.
     """
+    RUN: tl.constexpr = 2 * WORDS
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    own_rows, columns = rows[None, :, None], tile_count * _TILE
     # With the shape of the weights, x is loaded by the threads that need it and never moved between them.
     word = tl.arange(0, WORDS)[None, None, :] + tl.zeros((1, ROWS, 1), tl.int32)
     sums = tl.zeros((TILES, ROWS, 1), tl.float32)
     for first_tile in range(0, tile_count, TILES):
         tiles = (first_tile + tl.arange(0, TILES))[:, None, None]
-        inside = (tiles < tile_count) & (rows < row_count)[None, :, None]
-        tile_rows = tiles.to(tl.int64) * row_count + rows[None, :, None]
-        words = tl.load(words_ptr + tile_rows * WORDS + word, inside, other=0)
+        inside = (tiles < tile_count) & (own_rows < row_count)
+        words = tl.load(words_ptr + (tiles.to(tl.int64) * row_count + own_rows) * WORDS + word, inside, other=0)
         products = tl.zeros((TILES, ROWS, WORDS), tl.float32)
-        for plane in tl.static_range(_TILE // (2 * WORDS)):
+        for plane in tl.static_range(_TILE // RUN):
             pairs = tiles * (_TILE // 2) + plane * WORDS + word
             x_even, x_odd = _load_pairs(x_ptr, pairs, tiles < tile_count)
             even, odd = _decode_plane(words, levels_ptr, plane, KIND, LEVELS, x_ptr.dtype.element_ty)
-            if KIND == "nf4" and GROUP < _TILE:
-                scales_ptrs = scales_ptr + rows[None, :, None]
-                x_even *= tl.load(scales_ptrs + (2 * pairs // GROUP).to(tl.int64) * row_count, inside, other=0.0)
-                x_odd *= tl.load(scales_ptrs + ((2 * pairs + 1) // GROUP).to(tl.int64) * row_count, inside, other=0.0)
-            products += even.to(tl.float32) * x_even
-            products += odd.to(tl.float32) * x_odd
+            if SHARED < RUN:
+                even_entries = _group_of(2 * pairs, columns, table_ptr, group_offset, GROUP) * row_count + own_rows
+                odd_entries = _group_of(2 * pairs + 1, columns, table_ptr, group_offset, GROUP) * row_count + own_rows
+            else:
+                first_column = tiles * _TILE + plane * RUN // SHARED * SHARED
+                even_entries = _group_of(first_column, columns, table_ptr, group_offset, GROUP) * row_count + own_rows
+                odd_entries = even_entries
+            if SHARED < _TILE:
+                x_even *= _load_scales(scales_ptr, even_entries, inside, KIND)
+                x_odd *= _load_scales(scales_ptr, odd_entries, inside, KIND)
+            products += _less_zero_points(even, zeros_ptr, even_entries, inside).to(tl.float32) * x_even
+            products += _less_zero_points(odd, zeros_ptr, odd_entries, inside).to(tl.float32) * x_odd
         tile_sums = tl.sum(products, axis=2, keep_dims=True)
-        if KIND == "nf4" and GROUP == _TILE:
-            tile_sums *= tl.load(scales_ptr + tile_rows, inside, other=0.0).to(tl.float32)
+        if SHARED == _TILE:
+            tile_sums *= _load_scales(scales_ptr, even_entries, inside, KIND)
         sums += tile_sums
 
     result = tl.sum(tl.sum(sums, axis=2), axis=0)
-    if KIND == "fp8":
-        result *= tl.load(scales_ptr + rows, rows < row_count, other=0.0) * E4M3_FACTOR
+    if SHARED > _TILE:
+        result *= _load_scales(scales_ptr, rows, rows < row_count, KIND)
     tl.store(result_ptr + rows, result, rows < row_count)
 
 
-@triton.jit(do_not_specialize=["token_count"])
-def _matmul(
+@triton.jit(do_not_specialize=["group_offset", "token_count"])
+def matmul(
     result_ptr: tl.tensor,
     x_ptr: tl.tensor,
     words_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    table_ptr: tl.tensor,
     levels_ptr: tl.tensor,
     row_count: tl.tensor,
     tile_count: tl.tensor,
+    group_offset: tl.tensor,
     token_count: tl.tensor,
     KIND: tl.constexpr,
     WORDS: tl.constexpr,
     GROUP: tl.constexpr,
+    SHARED: tl.constexpr,
     LEVELS: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
     """result[tokens, rows] = x[tokens, columns] @ W.T, computed transposed so that W is the operand in registers."""
     RUN: tl.constexpr = 2 * WORDS
-    SCALE_PER_TILE: tl.constexpr = KIND == "nf4" and GROUP == _TILE
     # Neighbouring programs share their rows of W, and find them in the L2 cache.
     token_blocks = tl.cdiv(token_count, TOKENS)
-    rows = tl.program_id(0) // token_blocks * ROWS + tl.arange(0, ROWS)
+    rows = (tl.program_id(0) // token_blocks * ROWS + tl.arange(0, ROWS))[:, None]
     tokens = (tl.program_id(0) % token_blocks * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
-    real_rows, real_tokens = (rows < row_count)[:, None], tokens < token_count
+    real_rows, real_tokens, columns = rows < row_count, tokens < token_count, tile_count * _TILE
 
-    words_ptrs = words_ptr + rows[:, None] * WORDS + tl.arange(0, WORDS)[None, :]
-    scales_ptrs = scales_ptr + rows[:, None]
-    x_ptrs = x_ptr + tokens * tile_count * _TILE + tl.arange(0, RUN)[:, None]
+    words_ptrs = words_ptr + rows * WORDS + tl.arange(0, WORDS)[None, :]
+    x_ptrs = x_ptr + tokens * columns + tl.arange(0, RUN)[:, None]
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
-    for _ in range(tile_count):
+    for tile in range(tile_count):
         words = tl.load(words_ptrs, real_rows, other=0)
         # One scale for the whole tile is applied to the tile's product, which keeps the weights in registers.
-        products = tl.zeros((ROWS, TOKENS), tl.float32) if SCALE_PER_TILE else sums
+        products = tl.zeros((ROWS, TOKENS), tl.float32) if SHARED == _TILE else sums
         for plane in tl.static_range(_TILE // RUN):
             x = tl.load(x_ptrs + plane * RUN, real_tokens, other=0.0)
             even, odd = _decode_plane(words, levels_ptr, plane, KIND, LEVELS, x.dtype)
-            weights = tl.interleave(even, odd)
-            if KIND == "nf4" and GROUP < _TILE:
-                groups = (plane * RUN + tl.arange(0, RUN))[None, :] // GROUP
-                weights = weights.to(tl.float32) * tl.load(scales_ptrs + groups * row_count, real_rows, other=0.0)
+            if SHARED < RUN:
+                run = tile * _TILE + plane * RUN + tl.arange(0, RUN)[None, :]
+            else:
+                run = tile * _TILE + plane * RUN // SHARED * SHARED
+            entries = _group_of(run, columns, table_ptr, group_offset, GROUP) * row_count + rows
+            weights = _less_zero_points(tl.interleave(even, odd), zeros_ptr, entries, real_rows)
+            if SHARED < _TILE:
+                weights = weights.to(tl.float32) * _load_scales(scales_ptr, entries, real_rows, KIND)
             products = tl.dot(weights.to(x.dtype), x, products, input_precision="ieee")
-        sums = sums + products * tl.load(scales_ptrs, real_rows, other=0.0) if SCALE_PER_TILE else products
+        sums = sums + products * _load_scales(scales_ptr, entries, real_rows, KIND) if SHARED == _TILE else products
         words_ptrs += row_count * WORDS
         x_ptrs += _TILE
-        if KIND == "nf4":
-            scales_ptrs += row_count * (_TILE // GROUP)
 
-    if KIND == "fp8":
-        sums *= tl.load(scales_ptrs, real_rows, other=0.0) * E4M3_FACTOR
-    tl.store(result_ptr + tokens * row_count + rows[:, None], sums, real_rows & real_tokens)
+    if SHARED > _TILE:
+        sums *= _load_scales(scales_ptr, rows, real_rows, KIND)
+    tl.store(result_ptr + tokens * row_count + rows, sums, real_rows & real_tokens)

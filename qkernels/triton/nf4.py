@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..weights import NF4_LEVELS
+from ..nf4 import NF4_LEVELS
 
 
 @functools.cache

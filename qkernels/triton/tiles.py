@@ -34,13 +34,15 @@ def matvec_tile(target: Target) -> Tile:
     return Tile(2048, 8) if target.interpreted else Tile(16, 8)
 
 
-def matmul_tile(target: Target, dtype: torch.dtype, tokens: int) -> Tile:
+def matmul_tile(target: Target, dtype: torch.dtype, tokens: int, scale_per_column: bool) -> Tile:
     """Rows of the weight, by tokens."""
     few = tokens <= FEW_TOKENS
     if target.interpreted:
         return Tile(2048, FEW_TOKENS if few else 64)
     if not _on_tensor_cores(target, dtype):
         return Tile(32, FEW_TOKENS) if few else Tile(64, 32, warps=8)
+    if scale_per_column:
+        return Tile(64, FEW_TOKENS if few else 64, stages=2)
     return Tile(64, FEW_TOKENS, stages=4) if few else Tile(128, 64, stages=3)
 
 

@@ -18,7 +18,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from qkernels import AttentionShape, CacheLayout, PagedBatch, WeightLayout, load_backend
+from qkernels import WHOLE_ROW, AttentionShape, CacheLayout, Groups, PagedBatch, RaggedGroups, WeightLayout, load_backend
 
 SHARED_MEMORY = {75: 65536, 80: 166912, 86: 101376, 89: 101376, 90: 232448}
 META = torch.device("meta")
@@ -75,8 +75,9 @@ def describe(launch):
     }
 
 
-def multiply(backend, kind, dtype, tokens):
-    layout = WeightLayout(kind, 128256, 8192, torch.float32 if kind == "fp8" else torch.bfloat16)
+def multiply(backend, kind, group_size, dtype, tokens):
+    groups = Groups(group_size) if group_size else RaggedGroups(64)
+    layout = WeightLayout(kind, 128256, 8192, torch.float32 if kind == "fp8" else torch.float16, groups)
     backend.allocate(layout, META).multiply(torch.empty(tokens, 8192, dtype=dtype, device=META))
 
 
@@ -92,15 +93,20 @@ def attend(backend, kind, dtype, head_dim, group_size):
     keys = torch.empty(tokens, kv_heads, head_dim, dtype=dtype, device=META)
     backend.write_cache(cache, keys, keys, batch.slots)
     queries = keys.new_empty(tokens, kv_heads * group_size, head_dim)
-    backend.attend(queries, cache, batch, AttentionShape(group_size, 0, 0.1, 2047 if head_dim == 96 else None))
+    window, soft_cap = {96: (2047, None), 256: (4096, 50.0)}.get(head_dim, (None, None))  # Phi-3's and Gemma's
+    backend.attend(queries, cache, batch, AttentionShape(group_size, 0, 0.1, window, soft_cap))
 
 
 def cases(arch, everything):
     half = [torch.float16] if arch < 80 else [torch.float16, torch.bfloat16]
     dtypes = [*half, torch.float32]
-    for kind, dtype, tokens in itertools.product(["fp8", "nf4"], dtypes, [1, 16, 2048]):
-        if everything or dtype == half[-1] or tokens == 2048:
-            yield multiply, {"kind": kind, "dtype": dtype, "tokens": tokens}
+    # A group size of None is ragged. The first of each kind and way of scaling stand for the rest.
+    formats = [("fp8", WHOLE_ROW), ("nf4", 64), ("int4", 128), ("int4", None), ("int8", 32)]
+    if everything:
+        formats += [("fp8", 128), ("nf4", 8), ("int4", 32), ("int4", WHOLE_ROW), ("int8", 128), ("int8", None)]
+    for (kind, group_size), dtype, tokens in itertools.product(formats, dtypes, [1, 16, 2048]):
+        if everything or dtype == half[-1] or (kind == "nf4" and tokens == 2048):
+            yield multiply, {"kind": kind, "group_size": group_size, "dtype": dtype, "tokens": tokens}
     shapes = [("plain", half[-1], 96, 1), ("fp8", half[-1], 128, 4), ("fp8_e5m2", half[0], 256, 2)]
     shapes.append(("fp8", torch.float32, 64, 3))
     if everything:

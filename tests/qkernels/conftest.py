@@ -21,13 +21,13 @@ def backend(request, monkeypatch):
     if request.param == "torch":
         return load_backend("torch")
     pytest.importorskip("triton")
-    from qkernels.triton import attention, cache_write, launch, matmul
+    from qkernels.triton import attention, cache_write, launch, tiled_matrix
 
     if "-as-" in request.param:
         if not launch.INTERPRETED:
             pytest.skip("the kernels run on the real card")
         card = launch.Target(interpreted=False, ptx=True, tensor_cores=request.param.endswith("86"))
-        for module in (attention, cache_write, matmul):
+        for module in (attention, cache_write, tiled_matrix):
             monkeypatch.setattr(module, "target_of", lambda device: card)
     if launch.INTERPRETED:
         make_interpreter_strict(monkeypatch)

@@ -33,7 +33,8 @@ def textbook_attention(queries, keys, values, shape):
         stop = len(keys) - len(queries) + token + 1
         seen = slice(max(stop - (shape.window or stop), 0), stop)
         kv_head = (head + shape.head_offset) // shape.group_size
-        weights = (keys[seen, kv_head] @ queries[token, head].float() * shape.scale).softmax(0)
+        scores = keys[seen, kv_head] @ queries[token, head].float() * shape.scale
+        weights = ((scores / shape.soft_cap).tanh() * shape.soft_cap if shape.soft_cap else scores).softmax(0)
         result[token, head] = weights @ values[seen, kv_head]
     return result
 
@@ -73,6 +74,12 @@ def test_attention_reads_every_kind_of_cache_with_unequal_groups(backend, dtype,
 def test_attention_takes_any_heads_and_window(backend, heads, head_dim, group_size, head_offset, window):
     shape = AttentionShape(group_size, head_offset, head_dim**-0.5, window)
     assert attention_error(backend, "fp8", torch.float32, heads, head_dim, shape) < 1e-5
+
+
+@pytest.mark.parametrize("soft_cap", [0.05, 2.0, 50.0])
+def test_scores_may_be_capped(backend, soft_cap):
+    shape = AttentionShape(group_size=2, head_offset=1, scale=0.5, window=20, soft_cap=soft_cap)
+    assert attention_error(backend, "fp8", torch.float32, 2, 64, shape) < 1e-5
 
 
 def test_pages_beyond_two_billion_elements_are_addressed(backend):

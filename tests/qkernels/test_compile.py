@@ -26,13 +26,13 @@ def run_compiling(script, *arguments):
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_every_kernel_compiles_for_the_card_and_fits_it(arch):
     kernels = run_compiling("compiler", arch)
-    assert {kernel["kernel"] for kernel in kernels} == {"_matvec", "_matmul", "_attend", "_write_cache"}
+    assert {kernel["kernel"] for kernel in kernels} == {"matvec", "matmul", "_attend", "_write_cache"}
     for kernel in kernels:
         assert kernel["spilled_bytes"] == 0, kernel
         assert kernel["shared_bytes"] <= SHARED_MEMORY[arch], kernel
         assert not any(kernel[feature] for feature in ("fp8_hardware", "tf32", "atomics")), kernel
         assert all(size <= 65535 for size in kernel["grid"][1:]), kernel
-        if kernel["kernel"] == "_matvec":
+        if kernel["kernel"] == "matvec":
             assert kernel["wide_loads"], kernel
         elif kernel["kernel"] != "_write_cache" and arch >= 80 and kernel["dtype"] != "torch.float32":
             assert kernel["tensor_cores"], kernel

@@ -1,66 +1,101 @@
 import pytest
 import torch
 
-from qkernels import Fp8Weight, Nf4Weight, WeightLayout
-from qkernels.weights import NF4_LEVELS
-from tests.models import ROUND_TRIPS, relative_error
+from qkernels import WHOLE_ROW, DenseWeight, Groups, WeightLayout
+from tests.models import relative_error
 from tests.qkernels.conftest import DEVICE, TOLERANCES
+from tests.qkernels.weights import LEVELS, random_weight, weight_of
 
 
 def packed(backend, weight):
-    kind = "fp8" if isinstance(weight, Fp8Weight) else "nf4"
-    layout = WeightLayout(kind, *weight.shape, weight.scales.dtype, getattr(weight, "group_size", 64))
+    layout = WeightLayout(weight.kind, *weight.shape, weight.scales.dtype, weight.groups)
     matrix = backend.allocate(layout, DEVICE)
-    for first_row in range(0, layout.rows, 50):
-        matrix.write_rows(first_row, weight.cut_rows(slice(first_row, first_row + 50)))
+    # One band lies together, and the other is scattered.
+    scattered = torch.arange(layout.rows - 1, 6, -1)
+    matrix.write_rows(slice(0, 7), weight.cut_rows(slice(0, 7)))
+    matrix.write_rows(scattered.to(DEVICE), weight.cut_rows(scattered))
     assert matrix.nbytes == layout.nbytes
     return matrix
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 67])
-@pytest.mark.parametrize(("kind", "rows", "columns"), [("fp8", 35, 576), ("nf4", 131, 128), ("nf4", 19, 81)])
-def test_matmul_is_that_of_the_decoded_weight(backend, dtype, kind, rows, columns, tokens):
-    torch.manual_seed(0)
-    values = (torch.randn(rows, columns) * torch.rand(rows, 1)).to(dtype)
-    width = columns + -columns % 64
-    weight = (Fp8Weight if kind == "fp8" else Nf4Weight).quantize(values).cut_columns(range(width))
-    x = torch.randn(tokens, width).to(dtype)
-    result = packed(backend, weight).multiply(x.to(DEVICE))
+def assert_multiplies(backend, weight, values, dtype, tokens):
+    x = torch.randn(tokens, values.shape[1]).to(dtype)
+    padded = torch.nn.functional.pad(x, (0, weight.columns - values.shape[1]))
+    result = packed(backend, weight).multiply(padded.to(DEVICE))
     assert result.dtype == dtype
-    assert relative_error(result, x[:, :columns].float() @ ROUND_TRIPS[kind](values).T) < TOLERANCES[dtype]
+    assert relative_error(result, x.float() @ values.T) < TOLERANCES[dtype]
 
 
-def test_nf4_matvec_covers_more_tiles_than_it_reads_at_once(backend):
+@pytest.mark.parametrize("tokens", [1, 3, 67])
+@pytest.mark.parametrize(
+    ("kind", "rows", "columns", "group_size"),
+    [("fp8", 35, 576, WHOLE_ROW), ("nf4", 131, 128, 64), ("nf4", 19, 81, 1), ("int4", 19, 192, 128), ("int8", 9, 96, 32)],
+)
+def test_matmul_is_that_of_the_decoded_weight(backend, dtype, kind, rows, columns, group_size, tokens):
     torch.manual_seed(0)
-    values, x = torch.randn(17, 64 * 11), torch.randn(1, 64 * 11)
-    result = packed(backend, Nf4Weight.quantize(values)).multiply(x.to(DEVICE))
-    assert relative_error(result, x @ ROUND_TRIPS["nf4"](values).T) < 1e-5
+    weight, values = random_weight(kind, rows, columns, group_size)
+    assert_multiplies(backend, weight.cut_columns(range(columns + -columns % 64)), values, dtype, tokens)
 
 
-def test_every_fp8_code_decodes_exactly_in_every_place(backend, dtype):
-    codes = ((torch.arange(256)[:, None] + torch.arange(64)) % 256).to(torch.uint8)
-    codes[codes & 0x7F == 0x7F] = 0
-    matrix = packed(backend, Fp8Weight(codes, torch.ones(256)))
-    decoded = matrix.multiply(torch.eye(64, dtype=dtype, device=DEVICE)).T.cpu()
-    assert torch.equal(decoded, codes.view(torch.float8_e4m3fn).to(dtype))
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize(
+    ("kind", "group_size"),
+    [("fp8", 128), ("fp8", 16), ("int4", WHOLE_ROW), ("int4", 96), ("int4", 48), ("int4", 10), ("int8", 192)],
+)
+def test_a_shard_may_begin_inside_a_group_of_any_size(backend, kind, group_size, tokens):
+    torch.manual_seed(0)
+    weight, values = random_weight(kind, 9, 200, group_size)
+    assert_multiplies(backend, weight.cut_columns(range(64, 256)), values[:, 64:], torch.float16, tokens)
 
 
-def test_every_nf4_byte_decodes_exactly_in_every_place(backend, dtype):
-    codes = ((torch.arange(256)[:, None] + 37 * torch.arange(32)) % 256).to(torch.uint8)
-    matrix = packed(backend, Nf4Weight(codes, torch.ones(256, 1), 64))
-    decoded = matrix.multiply(torch.eye(64, dtype=dtype, device=DEVICE)).T.cpu()
-    indices = torch.stack([codes >> 4, codes & 15], dim=2).flatten(1).long()
-    assert torch.equal(decoded, torch.tensor(NF4_LEVELS, dtype=dtype)[indices])
+@pytest.mark.parametrize("tokens", [1, 19])
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_groups_may_be_ragged(backend, dtype, kind, tokens):
+    torch.manual_seed(0)
+    weight, values = random_weight(kind, 9, 512, 32)
+    columns = torch.randperm(448)[:90].sort().values
+    assert_multiplies(backend, weight.take_columns(columns).cut_columns(range(128)), values[:, columns], dtype, tokens)
 
 
-@pytest.mark.parametrize("kind", [Fp8Weight, Nf4Weight])
+def test_matvec_covers_more_tiles_than_it_reads_at_once(backend):
+    torch.manual_seed(0)
+    assert_multiplies(backend, *random_weight("int4", 17, 64 * 11, 64), torch.float32, tokens=1)
+
+
+@pytest.mark.parametrize("kind", LEVELS)
+def test_every_code_decodes_exactly_in_every_place(backend, dtype, kind):
+    codes = (torch.arange(256)[:, None] + 37 * torch.arange(64)) % 256
+    if len(LEVELS[kind]) == 16:  # every byte, since two codes may be decoded together
+        codes = torch.stack([codes[:, :32] >> 4, codes[:, :32] & 15], dim=2).flatten(1)
+    elif kind == "fp8":
+        codes[codes & 0x7F == 0x7F] = 0
+    zeros = (torch.arange(256) * 7 % len(LEVELS[kind])).byte()[:, None] if kind.startswith("int") else None
+    weight, values = weight_of(kind, codes.byte(), torch.ones(256, 1), zeros, Groups(64))
+    decoded = packed(backend, weight).multiply(torch.eye(64, dtype=dtype, device=DEVICE)).T.cpu()
+    assert torch.equal(decoded, values.to(dtype))
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_wide_result_may_exceed_float16(backend, tokens):
+    torch.manual_seed(0)
+    weight, values = random_weight("int4", 9, 128, 64)
+    dense = backend.allocate(WeightLayout("dense", 9, 128, torch.float16), DEVICE)
+    dense.write_rows(slice(0, 9), DenseWeight(values))
+    x = (values[:tokens].sign() * 3e4).half()
+    for matrix in (packed(backend, weight), dense):
+        result = matrix.multiply(x.to(DEVICE), wide=True)
+        assert result.max() > 1e5
+        assert relative_error(result, x.float() @ values.T) < 1e-3
+
+
+@pytest.mark.parametrize("kind", LEVELS)
 def test_rows_are_read_back_from_the_packed_matrix(backend, kind):
-    weight = kind.quantize(torch.randn(70, 192))
+    weight, values = random_weight(kind, 70, 192, 64)
     rows = torch.tensor([69, 0, 7, 7], dtype=torch.int32)
-    assert torch.equal(packed(backend, weight).read_rows(rows.to(DEVICE)).cpu(), weight.decode()[rows])
+    assert torch.equal(packed(backend, weight).read_rows(rows.to(DEVICE)).cpu(), values[rows])
 
 
-@pytest.mark.parametrize("kind", ["dense", "fp8", "nf4"])
+@pytest.mark.parametrize("kind", ["dense", *LEVELS])
 @pytest.mark.parametrize(("rows", "columns"), [(0, 64), (5, 0)])
 def test_an_empty_shard_gives_zeros(backend, kind, rows, columns):
     matrix = backend.allocate(WeightLayout(kind, rows, columns, torch.float32), DEVICE)

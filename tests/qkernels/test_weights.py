@@ -4,8 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qkernels import DenseWeight, Fp8Weight, Nf4Weight
+from qkernels import WHOLE_ROW, DenseWeight, quantize_fp8, quantize_nf4
 from tests.models import fp8_round_trip, nf4_round_trip
+from tests.qkernels.weights import LEVELS, random_weight
 
 STORED_TYPES = [torch.float16, torch.bfloat16, torch.float32]
 
@@ -22,14 +23,28 @@ def ranges(draw, limit):
     return range(*sorted([draw(st.integers(0, limit)), draw(st.integers(0, limit))]))
 
 
-@pytest.mark.parametrize("make", [DenseWeight, Fp8Weight.quantize, Nf4Weight.quantize])
-@given(values=matrices(), data=st.data())
-def test_cutting_commutes_with_decoding(make, values, data):
-    weight = make(values)
-    rows, columns = ranges(data.draw, len(values)), ranges(data.draw, values.shape[1] + 70)
-    cut = weight.cut_rows(slice(rows.start, rows.stop)).cut_columns(columns)
-    with_zeros_beyond = torch.nn.functional.pad(weight.decode(), (0, 70))
-    assert torch.equal(cut.decode(), with_zeros_beyond[rows.start : rows.stop, columns.start : columns.stop])
+@pytest.mark.parametrize("kind", ["dense", *LEVELS])
+@given(
+    shape=st.tuples(st.integers(1, 9), st.integers(1, 200)),
+    group_size=st.sampled_from([1, 7, 32, 64, 128, WHOLE_ROW]),
+    scale_type=st.sampled_from(STORED_TYPES),
+    data=st.data(),
+)
+def test_cutting_commutes_with_decoding(kind, shape, group_size, scale_type, data):
+    torch.manual_seed(data.draw(st.integers(0, 1000)))
+    weight, values = random_weight("fp8" if kind == "dense" else kind, *shape, group_size, scale_type)
+    if kind == "dense":
+        weight = DenseWeight(values)
+    elif data.draw(st.booleans(), label="ragged"):
+        order = torch.randperm(shape[1])
+        weight, values = weight.take_columns(order), values[:, order]
+    for _ in range(2):  # a cut can be cut again
+        rows, columns = ranges(data.draw, len(values)), ranges(data.draw, values.shape[1] + 70)
+        weight = weight.cut_rows(slice(rows.start, rows.stop)).cut_columns(columns)
+        values, decoded = values[rows.start : rows.stop, columns.start : columns.stop], weight.decode()
+        assert decoded.shape == (len(rows), len(columns))
+        assert decoded.isfinite().all()
+        assert torch.equal(decoded[:, : values.shape[1]], values)
 
 
 @pytest.mark.parametrize("stored_type", STORED_TYPES)
@@ -37,7 +52,7 @@ def test_nf4_codes_and_scales_are_those_of_bitsandbytes(stored_type):
     values = (torch.randn(2048, 1024, generator=torch.Generator().manual_seed(0)) * 0.02).to(stored_type)
     values[3] = 0
     codes, state = bnb.quantize_4bit(values, blocksize=64, quant_type="nf4")
-    weight = Nf4Weight.quantize(values)
+    weight = quantize_nf4(values)
     assert torch.equal(weight.codes.flatten(), codes.flatten())
     assert torch.equal(weight.scales.flatten().float(), state.absmax)
     assert weight.scales.dtype == stored_type
@@ -48,19 +63,19 @@ def test_nf4_breaks_ties_as_bitsandbytes_does():
     edges = (levels[:-1] + levels[1:]) / 2
     values = torch.cat([edges, edges.nextafter(edges + 1), edges.nextafter(edges - 1), torch.ones(19)])[None]
     codes, _ = bnb.quantize_4bit(values, blocksize=64, quant_type="nf4")
-    assert torch.equal(Nf4Weight.quantize(values).codes.flatten(), codes.flatten())
+    assert torch.equal(quantize_nf4(values).codes.flatten(), codes.flatten())
 
 
 @given(values=matrices())
 def test_nf4_values_are_those_of_bitsandbytes_at_any_width(values):
-    assert torch.equal(Nf4Weight.quantize(values).decode(), nf4_round_trip(values))
+    assert torch.equal(quantize_nf4(values).decode(), nf4_round_trip(values))
 
 
 @given(values=matrices())
 def test_fp8_values_are_those_of_pytorchs_own_casts(values):
-    assert torch.equal(Fp8Weight.quantize(values).decode(), fp8_round_trip(values))
+    assert torch.equal(quantize_fp8(values).decode(), fp8_round_trip(values))
 
 
-@pytest.mark.parametrize("kind", [Fp8Weight, Nf4Weight])
-def test_a_row_of_zeros_stays_zeros(kind):
-    assert torch.equal(kind.quantize(torch.zeros(2, 64)).decode(), torch.zeros(2, 64))
+@pytest.mark.parametrize("quantize", [quantize_fp8, quantize_nf4])
+def test_a_row_of_zeros_stays_zeros(quantize):
+    assert torch.equal(quantize(torch.zeros(2, 64)).decode(), torch.zeros(2, 64))

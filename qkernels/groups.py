@@ -1,0 +1,42 @@
+"""Which of a row's scales each column uses."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+# The size of the only group of a row that has one scale, however wide the row is.
+WHOLE_ROW = 1 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class Groups:
+    """Column c is in group (c + offset) // size, so a cut may fall inside a group."""
+
+    size: int = WHOLE_ROW
+    offset: int = 0
+
+    def count(self, columns: int) -> int:
+        return math.ceil((self.offset + columns) / self.size) if columns else 0
+
+    def from_column(self, start: int) -> tuple[Self, int]:
+        """Return the groups of the columns from `start` on, and how many lie wholly before it."""
+        if self.size == WHOLE_ROW:
+            return self, 0
+        before, offset = divmod(self.offset + start, self.size)
+        return replace(self, offset=offset), before
+
+    def of(self, columns: Tensor) -> Tensor:
+        return ((columns + self.offset) // self.size).to(torch.int32)
+
+
+@dataclass(frozen=True, slots=True)
+class RaggedGroups:
+    """Groups of any sizes, empty ones too. The weight holds a table with the group of each column."""
+
+    total: int
+
+    def count(self, columns: int) -> int:
+        return self.total
