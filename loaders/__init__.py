@@ -1,10 +1,11 @@
 """Configs to ModelSpec, and checkpoints to weights. Private to qinfer, and installed as `qinfer.loaders`."""
 
-from .checkpoint import Checkpoint
-from .cuts import LayerShard, RankCuts, Shard, WeightTypes, check_layers, cut_checkpoint, stored_dtype
+from .cuts import LayerShard, RankCuts, Shard, WeightTypes, cut_model
 from .errors import QinferError, first_line
+from .families import Experts, Norm
 from .generation import GenerationDefaults, read_generation_defaults
 from .hub import VOCABULARY_FILES, ModelSource, find_model
+from .model import StoredModel
 from .rope import Rope
 from .settings import read_json
 from .spec import ModelSpec, read_spec
@@ -12,24 +13,24 @@ from .streaming import RankWeights, load_weights
 
 __all__ = [
     "VOCABULARY_FILES",
-    "Checkpoint",
+    "Experts",
     "GenerationDefaults",
     "LayerShard",
     "ModelSource",
     "ModelSpec",
+    "Norm",
     "QinferError",
     "RankCuts",
     "RankWeights",
     "Rope",
     "Shard",
+    "StoredModel",
     "WeightTypes",
-    "check_layers",
-    "cut_checkpoint",
+    "cut_model",
     "find_model",
     "first_line",
     "load_weights",
     "read_generation_defaults",
     "read_json",
     "read_spec",
-    "stored_dtype",
 ]

@@ -1,60 +1,70 @@
-"""The tensors of a model folder, whichever files they are spread over."""
+"""The tensors of a model folder, under their usual names, whichever files they are spread over."""
 
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from .errors import QinferError
-from .safetensors_file import StoredTensor, read_header
-from .settings import Settings
+from .files import weight_files
+from .safetensors_file import read_safetensors_header
+from .stored import FLOATS, MISMATCH, StoredTensor
+from .torch_file import read_torch_index
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+_RENAMES = (
+    # torch.compile, FSDP, activation checkpointing and DDP leave their wrappers in the names.
+    (r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.|^module\.", ""),
+    # The text part of a model that also reads images.
+    (r"^language_model\.(model\.)?|(?<=^model\.)language_model\.", ""),
+    # A model that was saved without its head.
+    (r"^(?=(embed_tokens|layers|norm)\.)", "model."),
+)
+# transformers 5 holds a layer's experts in one tensor, and a trainer may save them so.
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._tensors: dict[str, StoredTensor] = {}
-        names = weight_files([path.name for path in folder.iterdir()], folder.joinpath)
-        if not names:
-            raise QinferError(f"{folder} has no .safetensors files. Use a checkpoint in the safetensors format.")
-        for name in names:
-            for tensor in read_header(folder / name).values():
-                if earlier := self._tensors.get(tensor.name):
-                    raise QinferError(
-                        f"Tensor {tensor.name} is in both {earlier.path} and {name}. Remove the file that is stale."
-                    )
-                self._tensors[tensor.name] = tensor
+        files = weight_files(str(folder), [path.name for path in folder.iterdir()], folder.joinpath)
+        for file_name, indexed in files.items():
+            read = read_safetensors_header if file_name.endswith(".safetensors") else read_torch_index
+            for tensor in read(folder / file_name):
+                self._add(tensor, indexed)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> StoredTensor:
-        """Return a tensor that the config promises, checking that it has the promised shape."""
-        way_out = "Check that config.json and the weights belong together, or download them again."
+    def __getitem__(self, name: str) -> StoredTensor:
         if name not in self:
-            raise QinferError(f"Tensor {name} is missing from {self._folder}. {way_out}")
-        tensor = self._tensors[name]
-        if shape is not None and tensor.shape != shape:
-            raise QinferError(
-                f"Tensor {name} in {tensor.path} has shape {list(tensor.shape)}, not {list(shape)}. {way_out}"
+            raise QinferError(f"Tensor {name} is missing from {self.folder}. {MISMATCH}")
+        return self._tensors[name]
+
+    def get(self, name: str) -> StoredTensor | None:
+        return self._tensors.get(name)
+
+    def _add(self, stored: StoredTensor, indexed: set[str] | None) -> None:
+        for name, tensor in _under_usual_names(stored):
+            earlier = self._tensors.get(name)
+            if earlier and indexed is None:
+                raise QinferError(
+                    f"Tensor {name} is in both {earlier.path} and {tensor.path.name}. Remove the file that is stale."
+                )
+            if not earlier or stored.name in (indexed or ()):
+                self._tensors[name] = tensor
+
+
+def _under_usual_names(tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    name = tensor.name
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    if (stacked := _STACKED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3 and tensor.expect(FLOATS).nbytes:
+        one = replace(tensor, shape=tensor.shape[1:])
+        for expert in range(tensor.shape[0]):
+            yield (
+                f"{stacked[1]}.{expert}.{stacked[2]}.weight",
+                replace(one, first_byte=one.first_byte + expert * one.nbytes),
             )
-        return tensor
-
-
-def weight_files(present: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
-    """Pick the files that hold the weights from those in a folder or a Hub repository, in transformers' order."""
-    if _SINGLE_FILE in present:
-        return [_SINGLE_FILE]
-    if _INDEX not in present:
-        # Names that start with a dot are what macOS and editors leave behind.
-        return sorted(name for name in present if name.endswith(".safetensors") and name[0] != "." and "/" not in name)
-    index = Settings.read(fetch(_INDEX))
-    names = index.section("weight_map").values()
-    if not names or not all(isinstance(name, str) and _stays_inside(Path(name)) for name in names):
-        index.refuse("weight_map", "a map from tensors to files in the model's folder")
-    return sorted(set(names))
-
-
-def _stays_inside(path: Path) -> bool:
-    return not path.is_absolute() and ".." not in path.parts
+    else:
+        yield name, tensor

@@ -1,36 +1,33 @@
-"""From the heads and columns that a rank is given to the windows of stored tensors that it reads.
+"""From the heads and columns that a rank is given to the windows of stored matrices that it reads.
 
 This is arithmetic on the config and the headers. The loader follows the result, so its byte counts are the truth.
 """
 
-import functools
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 
-from qkernels import COLUMN_TILE, Nf4Weight, WeightKind, WeightLayout
+from qkernels import COLUMN_TILE, Groups, RaggedGroups, WeightKind, WeightLayout
 
-from .checkpoint import Checkpoint
 from .families import Part
-from .safetensors_file import StoredTensor
-from .spec import ModelSpec
+from .formats import DecodedMatrix, PlainMatrix, StoredMatrix
+from .model import StoredModel
+from .stored import StoredTensor
 
-# The decoder's matmuls. However the parts are stored, a rank's pieces of them are fused like this.
-_MATMULS: dict[str, tuple[Part, ...]] = {
-    "qkv": ("query", "key", "value"),
-    "out": ("out",),
-    "gate_up": ("gate", "up"),
-    "down": ("down",),
-}
+# Norms and biases, whatever the compute type: Gemma's 1 + weight is not exact in 16 bits.
+VECTOR_DTYPE = torch.float32
+ORDER_DTYPE = torch.int32
 
 
 @dataclass(frozen=True, slots=True)
 class LayerShard:
     query_heads: range
     kv_heads: range
-    mlp: range
+    mlp: range  # of each expert too
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,121 +40,176 @@ class Shard:
 
 @dataclass(frozen=True, slots=True)
 class WeightTypes:
+    """What to make of matrices that are stored unquantized."""
+
     layers: WeightKind
     head: WeightKind  # and embedding
-    dtype: torch.dtype  # of all that is dense
+    dtype: torch.dtype  # of all that stays dense
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
-    tensor: StoredTensor
-    rows: range
+class RowCut:
+    """The rows `kept` of a part that begins at `first_row`, counted in the column order of `sorted_like` if given."""
+
+    first_row: int
+    kept: range
+    sorted_like: StoredMatrix | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class MatrixCut:
-    """Pieces to be stacked, each cut to `columns`.
+class BlockCut:
+    """Pieces of one layout, to be stacked, each cut to the same columns.
 
-    A quantized matrix is widened to whole tiles, past its edge if need be. Its input gets `zero_columns` zeros, before
-    and after, to meet the extra columns.
+    A quantized block is widened to whole tiles, past its edge if need be, and its input gets zeros to meet the extra
+    columns. `input` says how the input meets columns that were sorted by group:
+
+    direct: it is in their order already
+    sorted: it is gathered into their order; each piece may have its own
+    ragged: the rank has only some of the true columns, so it sorts those, and its groups are of unequal size
     """
 
-    pieces: tuple[Piece, ...]
-    columns: range
-    zero_columns: tuple[int, int]
+    pieces: tuple[tuple[StoredMatrix, RowCut], ...]
+    columns: range  # before widening
+    held_columns: range
+    input: Literal["direct", "sorted", "ragged"]
     layout: WeightLayout
+
+    @property
+    def nbytes(self) -> int:
+        order_length = 0 if self.input == "direct" else len(self.pieces) * len(self.columns)
+        return self.layout.nbytes + order_length * ORDER_DTYPE.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class VectorCut:
+    pieces: tuple[tuple[StoredTensor, RowCut], ...]
+    added: float = 0.0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(rows.kept) for _, rows in self.pieces) * VECTOR_DTYPE.itemsize
 
 
 @dataclass(frozen=True, slots=True)
 class RankCuts:
-    """Keys are the decoder's names: "embedding", "3.qkv", "3.qkv.bias", "3.mlp_norm"."""
+    """Keys are the decoder's names: "embedding", "3.qkv", "3.qkv.bias", "3.before_mlp", "3.router", "3.0.down"."""
 
-    matrices: dict[str, MatrixCut]
-    vectors: dict[str, tuple[Piece, ...]]
-    dtype: torch.dtype
+    matrices: dict[str, tuple[BlockCut, ...]] = field(default_factory=dict)
+    vectors: dict[str, VectorCut] = field(default_factory=dict)
+    # auto-gptq stores a bias of zeros for each module that has none. They are only checked.
+    idle_biases: set[StoredTensor] = field(default_factory=set)
 
     @property
     def nbytes(self) -> int:
-        vector_length = sum(len(piece.rows) for pieces in self.vectors.values() for piece in pieces)
-        return vector_length * self.dtype.itemsize + sum(cut.layout.nbytes for cut in self.matrices.values())
+        block_bytes = sum(block.nbytes for blocks in self.matrices.values() for block in blocks)
+        return block_bytes + sum(vector.nbytes for vector in self.vectors.values())
 
 
-def check_layers(spec: ModelSpec, checkpoint: Checkpoint) -> None:
-    """Fail at the first layer that is missing, before anything is sized by a config that may be wrong."""
-    for index in range(spec.layer_count):
-        for parts in _MATMULS.values():
-            _part_piece(spec, checkpoint, index, parts[0], range(0), "weight")
+def cut_model(model: StoredModel, shard: Shard, types: WeightTypes) -> RankCuts:
+    return _Cutter(model, types).cut(shard)
 
 
-def stored_dtype(spec: ModelSpec, checkpoint: Checkpoint) -> torch.dtype:
-    """The checkpoint's type: what its config says, or else what its first matrix has."""
-    dtype = spec.dtype or _part_piece(spec, checkpoint, 0, "query", range(0), "weight").tensor.dtype
-    return torch.float32 if dtype == torch.float64 else dtype
+class _Cutter:
+    def __init__(self, model: StoredModel, types: WeightTypes) -> None:
+        self._model, self._spec, self._types = model, model.spec, types
+        self._hidden = range(model.spec.hidden_size)
+        self._cuts = RankCuts()
+
+    def cut(self, shard: Shard) -> RankCuts:
+        embedding = self._model.embedding
+        # Rows are looked up in it, so its columns must keep their order.
+        tables = {"embedding": DecodedMatrix.of(embedding) if embedding.is_reordered else embedding}
+        for name, table in (tables | {"head": self._model.head}).items():
+            if table:
+                self._add_matrix(name, [(_as_kind(table, self._types.head), RowCut(0, shard.vocabulary))], self._hidden)
+        self._add_norm("final_norm", self._spec.family.final_norm, len(self._hidden))
+        for index, layer in enumerate(shard.layers):
+            self._add_layer(index, layer)
+        return self._cuts
+
+    def _add_layer(self, index: int, shard: LayerShard) -> None:
+        spec, hidden = self._spec, self._hidden
+        for norm, module in spec.family.norms.items():
+            length = spec.head_dim if norm in ("query", "key") else len(hidden)
+            self._add_norm(f"{index}.{norm}", spec.family.layer.format(index) + module, length)
+
+        query, kv = (
+            range(h.start * spec.head_dim, h.stop * spec.head_dim) for h in (shard.query_heads, shard.kv_heads)
+        )
+        self._add_linear(index, None, "qkv", {"query": query, "key": kv, "value": kv}, hidden)
+        self._add_linear(index, None, "out", {"out": hidden}, query)
+
+        experts = spec.layers[index].experts
+        if experts:
+            router = DecodedMatrix.of(self._model.router(index, experts.count))
+            self._add_matrix(f"{index}.router", [(router, RowCut(0, range(experts.count)))], hidden)
+        for expert in range(experts.count) if experts else (None,):
+            # An MLP's neurons may come in any order. In that of down's groups, its cut needs no gather for each token.
+            down = self._model.part(index, "down", expert).matrix
+            order = down if down.is_reordered else None
+            self._add_linear(index, expert, "gate_up", {"gate": shard.mlp, "up": shard.mlp}, hidden, order)
+            self._add_linear(index, expert, "down", {"down": hidden}, shard.mlp)
+
+    def _add_linear(
+        self,
+        layer: int,
+        expert: int | None,
+        name: str,
+        rows: dict[Part, range],
+        columns: range,
+        sorted_like: StoredMatrix | None = None,
+    ) -> None:
+        """However the parts are stored, a rank's pieces of them are fused for one matmul."""
+        key = f"{layer}.{name}" if expert is None else f"{layer}.{expert}.{name}"
+        stored = [(self._model.part(layer, part, expert), kept) for part, kept in rows.items()]
+        pieces = [
+            (_as_kind(part.matrix, self._types.layers), RowCut(part.first_row, kept, sorted_like))
+            for part, kept in stored
+        ]
+        self._add_matrix(key, pieces, columns, input_is_sorted=name == "down")
+        if rows.keys() <= self._spec.biased_parts:
+            self._cuts.vectors[f"{key}.bias"] = VectorCut(tuple((self._model.bias(m.module), cut) for m, cut in pieces))
+        else:
+            self._cuts.idle_biases.update(
+                self._model.bias(m.module) for m, _ in pieces if self._model.has_bias(m.module)
+            )
+
+    def _add_matrix(
+        self, key: str, pieces: Sequence[tuple[StoredMatrix, RowCut]], columns: range, input_is_sorted: bool = False
+    ) -> None:
+        def form(piece: tuple[StoredMatrix, RowCut]) -> tuple[WeightLayout, bool]:
+            layout = piece[0].layout
+            dtype = self._types.dtype if layout.kind == "dense" else layout.dtype
+            return replace(layout, rows=0, dtype=dtype), piece[0].is_reordered and not input_is_sorted
+
+        self._cuts.matrices[key] = tuple(
+            _block_cut(tuple(run), columns, *run_form) for run_form, run in itertools.groupby(pieces, form)
+        )
+
+    def _add_norm(self, key: str, module: str, length: int) -> None:
+        piece = (self._model.vector(f"{module}.weight", length), RowCut(0, range(length)))
+        self._cuts.vectors[key] = VectorCut((piece,), self._spec.family.norm_offset)
 
 
-def cut_checkpoint(spec: ModelSpec, checkpoint: Checkpoint, shard: Shard, types: WeightTypes) -> RankCuts:
-    family, hidden = spec.family, range(spec.hidden_size)
-    cuts = RankCuts({}, {}, types.dtype)
-
-    def add_norm(name: str, module: str) -> None:
-        cuts.vectors[name] = (Piece(checkpoint.tensor(f"{module}.weight", (spec.hidden_size,)), hidden),)
-
-    tables = {"embedding": family.embedding} | ({} if spec.tied_head else {"head": family.head})
-    if spec.tied_head and f"{family.embedding}.weight" not in checkpoint and f"{family.head}.weight" in checkpoint:
-        tables["embedding"] = family.head
-    for name, module in tables.items():
-        table = checkpoint.tensor(f"{module}.weight", (spec.vocab_size, spec.hidden_size))
-        cuts.matrices[name] = _matrix_cut([Piece(table, shard.vocabulary)], hidden, types.head, types.dtype)
-    add_norm("final_norm", family.final_norm)
-
-    for index, layer in enumerate(shard.layers):
-        add_norm(f"{index}.attention_norm", family.layer.format(index) + family.attention_norm)
-        add_norm(f"{index}.mlp_norm", family.layer.format(index) + family.mlp_norm)
-        windows = _windows(spec, layer)
-        for name, parts in _MATMULS.items():
-            pieces = [_part_piece(spec, checkpoint, index, part, windows[part][0], "weight") for part in parts]
-            cuts.matrices[f"{index}.{name}"] = _matrix_cut(pieces, windows[parts[0]][1], types.layers, types.dtype)
-            if parts[0] in spec.biased_parts:
-                biases = (_part_piece(spec, checkpoint, index, part, windows[part][0], "bias") for part in parts)
-                cuts.vectors[f"{index}.{name}.bias"] = tuple(biases)
-    return cuts
+def _as_kind(matrix: StoredMatrix, kind: WeightKind) -> StoredMatrix:
+    return matrix.quantized(kind) if isinstance(matrix, PlainMatrix) and kind != "dense" else matrix
 
 
-def _windows(spec: ModelSpec, layer: LayerShard) -> dict[Part, tuple[range, range]]:
-    """The rows and columns that a rank holds of each part."""
-    hidden = range(spec.hidden_size)
-    query, kv = (range(h.start * spec.head_dim, h.stop * spec.head_dim) for h in (layer.query_heads, layer.kv_heads))
-    return {
-        "query": (query, hidden),
-        "key": (kv, hidden),
-        "value": (kv, hidden),
-        "out": (hidden, query),
-        "gate": (layer.mlp, hidden),
-        "up": (layer.mlp, hidden),
-        "down": (hidden, layer.mlp),
-    }
+def _block_cut(
+    pieces: tuple[tuple[StoredMatrix, RowCut], ...], columns: range, whole: WeightLayout, needs_gather: bool
+) -> BlockCut:
+    layout = replace(whole, rows=sum(len(rows.kept) for _, rows in pieces), columns=len(columns))
+    if whole.kind == "dense" or not columns:
+        return BlockCut(pieces, columns, columns, "direct", layout)
+    assert isinstance(whole.groups, Groups)
+    if needs_gather and len(columns) < whole.columns:
+        held = range(columns.start, columns.start + _whole_tiles(len(columns)))
+        groups = RaggedGroups(whole.groups.count(whole.columns))
+        return BlockCut(pieces, columns, held, "ragged", replace(layout, columns=len(held), groups=groups))
+    held = range(columns.start // COLUMN_TILE * COLUMN_TILE, _whole_tiles(columns.stop))
+    layout = replace(layout, columns=len(held), groups=whole.groups.from_column(held.start)[0])
+    return BlockCut(pieces, columns, held, "sorted" if needs_gather else "direct", layout)
 
 
-def _part_piece(spec: ModelSpec, checkpoint: Checkpoint, layer: int, part: Part, rows: range, suffix: str) -> Piece:
-    """Find some rows of a part in the tensor that holds it, alone or fused with others."""
-    module, parts = next((module, parts) for module, parts in spec.family.linears.items() if part in parts)
-    heights = [spec.shape_of(each)[0] for each in parts]
-    shape = (sum(heights), spec.shape_of(part)[1]) if suffix == "weight" else (sum(heights),)
-    tensor = checkpoint.tensor(f"{spec.family.layer.format(layer)}{module}.{suffix}", shape)
-    first_row = sum(heights[: parts.index(part)])
-    return Piece(tensor, range(first_row + rows.start, first_row + rows.stop))
-
-
-def _matrix_cut(pieces: Sequence[Piece], columns: range, kind: WeightKind, dtype: torch.dtype) -> MatrixCut:
-    held = columns
-    if kind != "dense" and columns:
-        held = range(columns.start // COLUMN_TILE * COLUMN_TILE, math.ceil(columns.stop / COLUMN_TILE) * COLUMN_TILE)
-    source_dtype = functools.reduce(torch.promote_types, (piece.tensor.dtype for piece in pieces))
-    layout = WeightLayout(
-        kind,
-        rows=sum(len(piece.rows) for piece in pieces),
-        columns=len(held),
-        dtype={"dense": dtype, "fp8": torch.float32, "nf4": source_dtype}[kind],
-        group_size=Nf4Weight.group_size_for(pieces[0].tensor.shape[1]),
-    )
-    return MatrixCut(tuple(pieces), held, (columns.start - held.start, held.stop - columns.stop), layout)
+def _whole_tiles(columns: int) -> int:
+    return math.ceil(columns / COLUMN_TILE) * COLUMN_TILE

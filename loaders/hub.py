@@ -1,12 +1,14 @@
 """MODEL to a folder on this machine, downloading from the Hugging Face Hub only what is needed."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from .checkpoint import weight_files
 from .errors import QinferError, first_line
+from .files import no_model, weight_files
+from .formats import SETTINGS_FILES
 
 _TOKENIZER = "tokenizer.json"
 _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
@@ -19,6 +21,7 @@ _SETTINGS_FILES = (
     "chat_template.jinja",
 )
 _LISTING_TIMEOUT_S = 10
+_NO_CONFIG = "has no config.json. Use a Hugging Face checkpoint, which has one beside its weights."
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,10 @@ class ModelSource:
     hub_files: frozenset[str] = frozenset()
     cache_dir: str | None = None
 
+    def download_format(self) -> None:
+        for name in self.hub_files.intersection(SETTINGS_FILES):
+            self._download(name)
+
     def download_tokenizer(self) -> None:
         vocabulary = (_TOKENIZER,) if _TOKENIZER in self.hub_files else _OLDER_VOCABULARIES
         for name in (*_SETTINGS_FILES, *vocabulary):
@@ -37,7 +44,13 @@ class ModelSource:
                 self._download(name)
 
     def download_weights(self) -> None:
-        for name in weight_files(self.hub_files, self._download):
+        names = weight_files(self.name, self.hub_files, self._download) if self.hub_files else {}
+        if not all(name.endswith(".safetensors") for name in names):
+            raise QinferError(
+                f"{self.name} has its weights only as pickles (.bin), which qinfer does not fetch. If you trust it, "
+                f"run `hf download {self.name} --local-dir FOLDER` and give that folder."
+            )
+        for name in names:
             self._download(name)
 
     def _download(self, file_name: str) -> Path:
@@ -55,10 +68,33 @@ def find_model(model: str, revision: str | None = None, cache_dir: str | None = 
     except OSError as error:
         raise QinferError(f"Cannot open {model}: {error.strerror}. Give a model folder or a Hub name.") from None
     if is_folder:
-        return ModelSource(model, path.absolute())
+        return ModelSource(model, _model_folder(path.absolute(), revision))
     if is_file:
-        raise QinferError(f"{model} is a file. Give the folder that holds config.json and the .safetensors files.")
-    return _find_on_hub(model, revision, cache_dir)
+        raise no_model(model, [path.name], "is a file. Give the folder that holds config.json and the weights.")
+    source = _find_on_hub(model, revision, cache_dir)
+    source.download_format()
+    return source
+
+
+def _model_folder(folder: Path, revision: str | None) -> Path:
+    if (folder / "snapshots").is_dir():  # a model's folder in the Hub's cache
+        commit = revision or "main"
+        if (reference := folder / "refs" / commit).is_file():
+            commit = reference.read_text().strip()
+        if (folder / "snapshots" / commit).is_dir():
+            folder = folder / "snapshots" / commit
+    present = [path.name for path in folder.iterdir()]
+    if "config.json" not in present:
+        # A trainer's output folder holds one folder for each saved step.
+        inner = sorted(path.parent for depth in ("*", "snapshots/*") for path in folder.glob(f"{depth}/config.json"))
+        if inner:
+            raise QinferError(
+                f"{folder} has no config.json, but folders in it do. Give one of them, such as {inner[-1]}."
+            )
+        raise no_model(str(folder), present, _NO_CONFIG)
+    if "adapter_config.json" in present and any(name.startswith(("model", "pytorch_model")) for name in present):
+        logging.getLogger("qinfer").warning(f"The adapter in {folder} is not applied. Merge it first to use it.")
+    return folder
 
 
 def _find_on_hub(name: str, revision: str | None, cache_dir: str | None) -> ModelSource:
@@ -67,14 +103,22 @@ def _find_on_hub(name: str, revision: str | None, cache_dir: str | None) -> Mode
 
     with _hub_errors(name):
         try:
-            listing = model_info(name, revision=revision, timeout=_LISTING_TIMEOUT_S).siblings or []
-            config = hf_hub_download(name, "config.json", revision=revision, cache_dir=cache_dir)
+            files = frozenset(
+                file.rfilename
+                for file in model_info(name, revision=revision, timeout=_LISTING_TIMEOUT_S).siblings or []
+            )
+            has_config = "config.json" in files
+            config = (
+                hf_hub_download(name, "config.json", revision=revision, cache_dir=cache_dir) if has_config else None
+            )
         except Exception:
             cached = try_to_load_from_cache(name, "config.json", revision=revision, cache_dir=cache_dir)
             if not isinstance(cached, str):
                 raise
             return ModelSource(name, Path(cached).parent.absolute())
-    return ModelSource(name, Path(config).parent.absolute(), frozenset(file.rfilename for file in listing), cache_dir)
+    if config is None:
+        raise no_model(name, files, _NO_CONFIG)
+    return ModelSource(name, Path(config).parent.absolute(), files, cache_dir)
 
 
 @contextmanager

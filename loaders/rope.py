@@ -1,6 +1,7 @@
 """A config's rotary-embedding settings, reduced to the frequencies that they give."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,64 +9,129 @@ from torch import Tensor
 
 from .settings import Settings
 
-_ROPE_TYPES = ("default", "linear", "llama3", "longrope")
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True, slots=True)
 class Rope:
-    """LongRoPE has two regimes: a sequence of more than `long_after` tokens uses the second at every position."""
+    """A sequence of more than `long_after` tokens gets other frequencies.
 
-    frequencies: tuple[tuple[float, ...], ...]  # [regimes, rotated features / 2], in radians a position
+    In LongRoPE they are `long_frequencies`, for every position of the sequence. In dynamic scaling the base grows with
+    the length, by `growth` for each further `long_after` tokens, and keys that are cached stay as they are.
+    """
+
+    frequencies: tuple[float, ...]  # [rotated features / 2], in radians a position
     amplitude: float = 1.0
+    stretch: float = 1.0  # of the config's max_position_embeddings
     long_after: int | None = None
+    long_frequencies: tuple[float, ...] | None = None
+    growth: float | None = None
 
-    def regime(self, sequence_length: int) -> int:
-        return int(self.long_after is not None and sequence_length > self.long_after)
 
-
-def read_rope(config: Settings, head_dim: int, partial: bool) -> Rope:
+def read_rope(rope: Settings, config: Settings, head_dim: int, partial: bool) -> Rope:
     """`partial` says whether the family can leave some of a head's features unrotated."""
-    # transformers 4 keeps some of these settings at the top level, and 5 all of them in the section.
-    rope = config.overlaid(config.section("rope_scaling") or config.section("rope_parameters"))
-    type_key = "rope_type" if "rope_type" in rope else "type"
-    rope_type = rope.text(type_key, "default")
-    rope_type = {"su": "longrope"}.get(rope_type, rope_type)
-    if rope_type not in _ROPE_TYPES:
-        rope.refuse(type_key, f"a rope type that qinfer implements: {', '.join(_ROPE_TYPES)}")
+    for key in ("full_attention", "sliding_attention"):
+        if key in rope:
+            rope.refuse(key, "absent: this family has one rope for all its layers")
+    rope_type = rope.one_of("rope_type" if "rope_type" in rope else "type", _SCALINGS, "default")
+    if rope_type == "yarn" and "short_factor" in rope:  # as early Phi-3 configs call LongRoPE
+        rope_type = "longrope"
 
-    features = int(head_dim * rope.number("partial_rotary_factor", 1.0))
+    features = head_dim if rope_type == "proportional" else int(head_dim * rope.number("partial_rotary_factor", 1.0))
     if features % 2 or not 0 < features <= head_dim or (features < head_dim and not partial):
         key = "partial_rotary_factor" if features != head_dim else "head_dim"
         rope.refuse(
             key, "a value that rotates an even number of each head's features" + ", all of them" * (not partial)
         )
     # In float32, as in training: at far positions the rounding shows.
-    periods = rope.number("rope_theta", 10_000.0) ** (torch.arange(0, features, 2, dtype=torch.float32) / features)
-
-    if rope_type == "longrope":
-        return _longrope(rope, config, periods)
-    frequencies = 1 / periods
-    if rope_type == "linear":
-        frequencies /= rope.number("factor")
-    elif rope_type == "llama3":
-        frequencies = _llama3(rope, frequencies)
-    return Rope((tuple(frequencies.tolist()),))
+    exponents = torch.arange(0, features, 2, dtype=torch.float32, device="cpu") / features
+    # As in transformers, the top level wins for this key alone.
+    context = config.count("max_position_embeddings")
+    rope = rope.overlaid({_ORIGINAL_CONTEXT: config.count(_ORIGINAL_CONTEXT, rope.count(_ORIGINAL_CONTEXT, context))})
+    return _SCALINGS[rope_type](rope, _base(rope) ** exponents, context)
 
 
-def _llama3(rope: Settings, frequencies: Tensor) -> Tensor:
+def _default(rope: Settings, periods: Tensor, context: int) -> Rope:
+    return Rope(_floats(1 / periods))
+
+
+def _linear(rope: Settings, periods: Tensor, context: int) -> Rope:
+    return Rope(_floats(1 / periods / rope.number("factor")), stretch=rope.number("factor"))
+
+
+def _dynamic(rope: Settings, periods: Tensor, context: int) -> Rope:
+    factor = rope.number("factor")
+    return Rope(_floats(1 / periods), stretch=factor, long_after=context, growth=factor)
+
+
+def _proportional(rope: Settings, periods: Tensor, context: int) -> Rope:
+    frequencies = 1 / periods / rope.number("factor", 1.0)
+    frequencies[int(rope.number("partial_rotary_factor", 1.0) * len(periods)) :] = 0
+    return Rope(_floats(frequencies))
+
+
+def _llama3(rope: Settings, periods: Tensor, context: int) -> Rope:
     """Slow the waves that are long beside the original context, keep the short ones, and blend those between."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    original_context = rope.count("original_max_position_embeddings", rope.count("max_position_embeddings"))
-    turns = original_context * frequencies / (2 * math.pi)
+    frequencies = 1 / periods
+    turns = rope.count(_ORIGINAL_CONTEXT) * frequencies / (2 * math.pi)
     kept_share = ((turns - low) / (high - low)).clamp(0, 1)
-    return torch.lerp(frequencies / rope.number("factor"), frequencies, kept_share)
+    return Rope(_floats(torch.lerp(frequencies / rope.number("factor"), frequencies, kept_share)))
 
 
-def _longrope(rope: Settings, config: Settings, periods: Tensor) -> Rope:
-    key, context = "original_max_position_embeddings", config.count("max_position_embeddings")
-    original_context = config.count(key, rope.count(key, context))
-    stretch = rope.number("factor", context / original_context)
-    amplitude = math.sqrt(1 + math.log(stretch, max(original_context, 2))) if stretch > 1 else 1.0
-    factors = torch.tensor([rope.numbers(name, len(periods)) for name in ("short_factor", "long_factor")])
-    frequencies = tuple(map(tuple, (1 / (factors * periods)).tolist()))
-    return Rope(frequencies, rope.number("attention_factor", amplitude), original_context)
+def _yarn(rope: Settings, periods: Tensor, context: int) -> Rope:
+    """Like llama3's, but the blend is linear in a wave's index, and attention is sharpened."""
+    original_context = rope.count(_ORIGINAL_CONTEXT)
+    factor = rope.number("factor", context / original_context)
+
+    def index_of_wave(key: str, turns: float) -> float:
+        turns = rope.number(key) if rope.get(key) else turns
+        return len(periods) * math.log(original_context / (2 * math.pi * turns), _base(rope))
+
+    def sharpening(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = index_of_wave("beta_fast", 32), index_of_wave("beta_slow", 1)
+    if rope.flag("truncate", default=True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(periods) - 1)
+    slowed_share = ((periods.new_tensor(range(len(periods))) - first) / (last - first or 0.001)).clamp(0, 1)
+    frequencies = torch.lerp(1 / periods, 1 / (factor * periods), slowed_share)
+
+    amplitude = sharpening(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        amplitude = sharpening(rope.number("mscale")) / sharpening(rope.number("mscale_all_dim"))
+    return Rope(_floats(frequencies), rope.number("attention_factor", amplitude), factor * original_context / context)
+
+
+def _longrope(rope: Settings, periods: Tensor, context: int) -> Rope:
+    original_context = rope.count(_ORIGINAL_CONTEXT)
+    factor = rope.number("factor", context / original_context)
+    amplitude = math.sqrt(1 + math.log(factor, max(original_context, 2))) if factor > 1 else 1.0
+    short, long = (
+        _floats(1 / (periods.new_tensor(rope.numbers(key, len(periods))) * periods))
+        for key in ("short_factor", "long_factor")
+    )
+    return Rope(short, rope.number("attention_factor", amplitude), long_after=original_context, long_frequencies=long)
+
+
+def _base(rope: Settings) -> float:
+    if (base := rope.number("rope_theta", 10_000.0)) <= 1:
+        rope.refuse("rope_theta", "a number above 1")
+    return base
+
+
+def _floats(values: Tensor) -> tuple[float, ...]:
+    return tuple(values.tolist())
+
+
+_SCALINGS: dict[str, Callable[[Settings, Tensor, int], Rope]] = {
+    "default": _default,
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "yarn": _yarn,
+    "llama3": _llama3,
+    "longrope": _longrope,
+    "su": _longrope,
+    "proportional": _proportional,
+}

@@ -2,12 +2,15 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeGuard
 
-from .errors import QinferError
+from .errors import QinferError, unreadable
+
+# Positions and indices are int32.
+LARGEST_COUNT = 2**31 - 1
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -15,7 +18,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
-        raise QinferError(f"Cannot read {path}: {error.strerror}. Check the folder, or download it again.") from None
+        raise unreadable(path, error) from None
     except (ValueError, RecursionError) as error:
         raise QinferError(f"{path} is not valid JSON ({error}). Correct it, or download it again.") from None
     if not isinstance(content, dict):
@@ -32,7 +35,7 @@ class Settings:
 
     @classmethod
     def read(cls, path: Path) -> "Settings":
-        return cls(path, {}).overlaid(read_json(path))
+        return cls(path, read_json(path))
 
     def overlaid(self, values: Mapping[str, Any]) -> "Settings":
         return Settings(
@@ -40,50 +43,60 @@ class Settings:
         )
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
-        return Settings(self.path, defaults).overlaid(self.values)
+        """As in transformers, a null is not replaced: it turns a window or a soft cap off."""
+        return Settings(self.path, {**defaults, **self.values})
 
     def __contains__(self, key: str) -> bool:
-        return key in self.values
+        return self.values.get(key) is not None
 
-    def count(self, key: str, default: int | None = None) -> int:
-        value = self.values.get(key, default)
-        if not _is_number(value) or value < 1 or value != int(value):
-            self.refuse(key, "a positive whole number")
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values[key] if key in self else default
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = LARGEST_COUNT) -> int:
+        value = self.get(key, default)
+        if not _is_number(value) or not least <= value <= most or value != int(value):
+            self.refuse(key, f"a whole number from {least} to {most}")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self.values.get(key, default)
+        value = self.get(key, default)
         if not _is_number(value) or value <= 0:
             self.refuse(key, "a positive number")
         return float(value)
 
     def numbers(self, key: str, length: int) -> tuple[float, ...]:
-        value = self.values.get(key)
+        value = self.get(key)
         if not isinstance(value, list) or len(value) != length or not all(_is_number(x) and x > 0 for x in value):
             self.refuse(key, f"a list of {length} positive numbers")
         return tuple(value)
 
-    def token_ids(self, key: str) -> list[int]:
-        value = self.values.get(key, [])
-        ids = value if isinstance(value, list) else [value]
-        if not all(_is_number(x) and x == int(x) for x in ids):
-            self.refuse(key, "a token id or a list of them")
-        return [int(x) for x in ids]
+    def integers(self, key: str) -> list[int]:
+        value = self.get(key, [])
+        listed = value if isinstance(value, list) else [value]
+        if not all(_is_number(x) and x == int(x) for x in listed):
+            self.refuse(key, "a whole number or a list of them")
+        return [int(x) for x in listed]
 
-    def flag(self, key: str) -> bool:
-        value = self.values.get(key, False)
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
         if value not in (True, False):
             self.refuse(key, "true or false")
         return bool(value)
 
     def text(self, key: str, default: str | None = None) -> str:
-        value = self.values.get(key, default)
+        value = self.get(key, default)
         if not isinstance(value, str):
             self.refuse(key, "a string")
         return value
 
+    def one_of(self, key: str, implemented: Collection[Any], default: Any = None) -> Any:
+        value = self.get(key, default)
+        if isinstance(value, list | dict) or value not in implemented:
+            self.refuse(key, f"one that qinfer implements: {', '.join(map(json.dumps, implemented))}")
+        return value
+
     def section(self, key: str) -> Mapping[str, Any]:
-        value = self.values.get(key, {})
+        value = self.get(key, {})
         if not isinstance(value, dict):
             self.refuse(key, "an object")
         return value

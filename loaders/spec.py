@@ -5,29 +5,51 @@ from pathlib import Path
 
 import torch
 
+from qkernels import Activation
+
 from .errors import QinferError
-from .families import FAMILIES, Family, Part
+from .families import FAMILIES, Experts, Family, Part
+from .formats import Format, read_format
 from .rope import Rope, read_rope
-from .settings import Settings
+from .settings import LARGEST_COUNT, Settings
 
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+}
 _LARGEST_HEAD_DIM = 1024
+_MOST_LAYERS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class LayerSpec:
+    window: int | None  # how many positions a token sees, its own included
+    rope: Rope
+    mlp_size: int  # of each expert, if there are any
+    experts: Experts | None
 
 
 @dataclass(frozen=True, slots=True)
 class ModelSpec:
     family: Family
-    layer_count: int
+    format: Format | None  # None if the checkpoint is not quantized
+    layers: tuple[LayerSpec, ...]
     hidden_size: int
-    mlp_size: int
     query_heads: int
     kv_heads: int
     head_dim: int
     vocab_size: int
     max_context: int
-    window: int | None
     norm_eps: float
-    rope: Rope
+    activation: Activation
+    attention_scale: float
+    attention_cap: float | None
+    logit_cap: float | None
     tied_head: bool
     biased_parts: frozenset[Part]
     dtype: torch.dtype | None
@@ -37,16 +59,28 @@ class ModelSpec:
         """Query heads for each KV head."""
         return self.query_heads // self.kv_heads
 
-    def shape_of(self, part: Part) -> tuple[int, int]:
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """The kinds of layer, as the cache sees them."""
+        return tuple(dict.fromkeys(layer.window for layer in self.layers))
+
+    @property
+    def rope_switches(self) -> frozenset[int]:
+        """A sequence that grows past one of these lengths gets other frequencies at every position."""
+        ropes = (layer.rope for layer in self.layers)
+        return frozenset(rope.long_after for rope in ropes if rope.long_after and rope.long_frequencies)
+
+    def shape_of(self, part: Part, layer: int) -> tuple[int, int]:
         query_size, kv_size = self.query_heads * self.head_dim, self.kv_heads * self.head_dim
+        mlp_size = self.layers[layer].mlp_size
         if part in ("out", "down"):
-            return self.hidden_size, query_size if part == "out" else self.mlp_size
-        return {"query": query_size, "key": kv_size, "value": kv_size}.get(part, self.mlp_size), self.hidden_size
+            return self.hidden_size, query_size if part == "out" else mlp_size
+        return {"query": query_size, "key": kv_size, "value": kv_size}.get(part, mlp_size), self.hidden_size
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    config = Settings.read(folder / "config.json")
-    family = _family_of(config)
+    config = read_text_config(folder)
+    quantization, family = read_format(config), _family_of(config)
     config = config.with_defaults(family.defaults)
     _refuse_unsupported(config)
 
@@ -54,36 +88,52 @@ def read_spec(folder: Path) -> ModelSpec:
     kv_heads = config.count("num_key_value_heads", query_heads)
     if query_heads % kv_heads:
         config.refuse("num_key_value_heads", f"a divisor of the {query_heads} attention heads")
-    head_dim = config.count("head_dim", hidden_size // query_heads)
-    if head_dim > _LARGEST_HEAD_DIM:
-        config.refuse("head_dim", f"at most {_LARGEST_HEAD_DIM}")
+    head_dim = config.count("head_dim", hidden_size // query_heads, most=_LARGEST_HEAD_DIM)
 
-    def obeys(key: str) -> bool:
-        return key in family.optional_keys and key in config
+    indices = range(config.count("num_hidden_layers", most=_MOST_LAYERS))
+    partial = "partial_rotary_factor" in family.optional_keys
+    ropes = [read_rope(family.rope(config, index), config, head_dim, partial) for index in indices]
+    stretch = max(min(rope.stretch for rope in ropes), 1)
+    max_context = round(min(config.count("max_position_embeddings") * stretch, LARGEST_COUNT))
 
-    biased_parts: set[Part] = set()
-    if obeys("attention_bias") and config.flag("attention_bias"):
-        biased_parts |= {"query", "key", "value", "out"}
-    if obeys("mlp_bias") and config.flag("mlp_bias"):
-        biased_parts |= {"gate", "up", "down"}
+    def layer(index: int) -> LayerSpec:
+        window, experts = family.window(config, index), family.experts(config, index)
+        mlp_size = experts.size if experts else config.count("intermediate_size")
+        return LayerSpec(window if window and window < max_context else None, ropes[index], mlp_size, experts)
 
+    def optional(key: str) -> float | None:
+        return config.number(key) if key in family.optional_keys and key in config else None
+
+    default_activation = family.defaults.get(family.activation_key, "silu")
+    switched_on = (part for key, parts in family.bias_keys.items() if config.flag(key) for part in parts)
     return ModelSpec(
         family=family,
-        layer_count=config.count("num_hidden_layers"),
+        format=quantization,
+        layers=tuple(map(layer, indices)),
         hidden_size=hidden_size,
-        mlp_size=config.count("intermediate_size"),
         query_heads=query_heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         vocab_size=config.count("vocab_size"),
-        max_context=config.count("max_position_embeddings"),
-        window=config.count("sliding_window") if obeys("sliding_window") else None,
+        max_context=max_context,
         norm_eps=config.number("rms_norm_eps"),
-        rope=read_rope(config, head_dim, partial="partial_rotary_factor" in family.optional_keys),
+        activation=_ACTIVATIONS[config.one_of(family.activation_key, _ACTIVATIONS, default_activation)],
+        attention_scale=(optional("query_pre_attn_scalar") or head_dim) ** -0.5,
+        attention_cap=optional("attn_logit_softcapping"),
+        logit_cap=optional("final_logit_softcapping"),
         tied_head=config.flag("tie_word_embeddings"),
-        biased_parts=frozenset(biased_parts),
+        biased_parts=frozenset({*family.biased, *switched_on}),
         dtype=_DTYPES.get(config.text("dtype", config.text("torch_dtype", "")).removeprefix("torch.")),
     )
+
+
+def read_text_config(folder: Path) -> Settings:
+    """Gemma 3's larger models also read images. Their text part is a model of its own."""
+    config = Settings.read(folder / "config.json")
+    if config.get("model_type") != "gemma3":
+        return config
+    outer = {key: config.get(key) for key in ("dtype", "torch_dtype", "eos_token_id", "quantization_config")}
+    return Settings(config.path, config.section("text_config")).overlaid(outer | {"model_type": "gemma3_text"})
 
 
 def _family_of(config: Settings) -> Family:
@@ -91,19 +141,16 @@ def _family_of(config: Settings) -> Family:
     if model_type not in FAMILIES:
         raise QinferError(
             f'The architecture "{model_type}" in {config.path} is not supported. '
-            f"Use a model whose model_type is {' or '.join(FAMILIES)}."
+            f"Use a model whose model_type is one of {', '.join(FAMILIES)}."
         )
     return FAMILIES[model_type]
 
 
 def _refuse_unsupported(config: Settings) -> None:
-    if quantization := config.section("quantization_config"):
-        raise QinferError(
-            f"{config.path.parent} is already quantized ({quantization.get('quant_method', 'unnamed method')}), which "
-            "qinfer cannot read. Use the model's 16-bit checkpoint with --quant fp8 or --quant nf4."
-        )
-    if config.text("hidden_act", "silu") not in ("silu", "swish"):
-        config.refuse("hidden_act", '"silu", the activation that qinfer implements')
-    classes = config.values.get("architectures")
+    config.one_of("is_causal", (True,), True)
+    config.one_of("use_bidirectional_attention", (False,), False)
+    if config.get("per_layer_config"):
+        config.refuse("per_layer_config", "absent: qinfer does not implement layers of different shapes")
+    classes = config.get("architectures")
     if isinstance(classes, list) and any(str(name).endswith(("Classification", "Answering")) for name in classes):
         config.refuse("architectures", "a model that generates text (...ForCausalLM)")

@@ -1,26 +1,24 @@
-"""Reading a rank's weights: a band of rows at a time, quantized whole, then cut, then packed into place."""
+"""Reading a rank's weights: a band of whole rows at a time, converted, then cut, then packed into place."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from qkernels import NF4_BLOCK, Backend, DenseWeight, Fp8Weight, Matrix, Nf4Weight, Weight
+from qkernels import Backend, Block, Matrix, QuantizedWeight, Rows, Stack, Weight
 
-from .cuts import MatrixCut, Piece, RankCuts
-from .errors import QinferError
-from .safetensors_file import StoredTensor
+from .cuts import ORDER_DTYPE, VECTOR_DTYPE, BlockCut, RankCuts, RowCut, VectorCut
+from .formats import StoredMatrix
 
-# Values read at a time. With the float32 copies that quantizing makes, this is all the staging memory there is.
-BAND_VALUES = 1 << 20
+Pieces = Sequence[tuple[StoredMatrix, RowCut]]
 
 
 @dataclass(frozen=True, slots=True)
 class RankWeights:
     """Under the same keys as the RankCuts that they were read by."""
 
-    matrices: dict[str, Matrix]
+    matrices: dict[str, Stack]
     vectors: dict[str, Tensor]
 
     @property
@@ -31,48 +29,78 @@ class RankWeights:
 def load_weights(
     cuts: RankCuts, backend: Backend, device: torch.device, on_progress: Callable[[int], None]
 ) -> RankWeights:
-    """`on_progress` is given the bytes of each matrix as it is finished."""
+    """`on_progress` is given the bytes of each block as it is finished."""
+    for bias in cuts.idle_biases:
+        if bias.read().any():
+            raise bias.error("is a bias that the config does not allow for", 'Check "attention_bias" and "mlp_bias".')
+    vectors = {name: _read_vector(cut).to(device) for name, cut in cuts.vectors.items()}
+
     # Allocating first finds a lack of memory at once, and keeps the bands from fragmenting the heap.
-    matrices = {name: backend.allocate(cut.layout, device) for name, cut in cuts.matrices.items()}
-    vectors = {
-        name: torch.cat([_read(piece.tensor, piece.rows, device).to(cuts.dtype) for piece in pieces])
-        for name, pieces in cuts.vectors.items()
+    empty = {
+        name: [(block, cut, pieces) for cut in own for block, pieces in _allocate(cut, backend, device)]
+        for name, own in cuts.matrices.items()
     }
-    for name, cut in cuts.matrices.items():
-        first_row = 0
-        for band in _bands(cut, device):
-            matrices[name].write_rows(first_row, band)
-            first_row += band.shape[0]
-        on_progress(matrices[name].nbytes)
-    return RankWeights(matrices, vectors)
+    for blocks in empty.values():
+        for block, cut, pieces in blocks:
+            _fill(block.matrix, cut, pieces, device)
+            on_progress(block.matrix.nbytes)
+    return RankWeights({name: Stack(tuple(block for block, _, _ in own)) for name, own in empty.items()}, vectors)
 
 
-def _bands(cut: MatrixCut, device: torch.device) -> Iterator[Weight]:
-    if cut.columns:
-        for piece in cut.pieces:
-            for band in _full_width_bands(piece, cut, device):
-                yield band.cut_columns(cut.columns)
-
-
-def _full_width_bands(piece: Piece, cut: MatrixCut, device: torch.device) -> Iterator[Weight]:
-    """Scales belong to the whole matrix, so they are taken over whole rows, whichever columns the rank keeps."""
-    height, width = piece.tensor.shape
-    kind = cut.layout.kind
-    # NF4 blocks run on across rows, and a band has to begin where one does.
-    period = NF4_BLOCK // cut.layout.group_size if kind == "nf4" else 1
-    band_rows = max(BAND_VALUES // width // period, 1) * period
-    start, stop = piece.rows.start, piece.rows.stop
-    if start == stop:
+def _allocate(cut: BlockCut, backend: Backend, device: torch.device) -> Iterator[tuple[Block, Pieces]]:
+    zero_columns = (cut.columns.start - cut.held_columns.start, cut.held_columns.stop - cut.columns.stop)
+    if cut.input == "direct":
+        yield Block(backend.allocate(cut.layout, device), None, zero_columns), cut.pieces
         return
-    last_needed = min(stop + -stop % period, height)
-    for first in range(start - start % period, stop, band_rows):
-        values = _read(piece.tensor, range(first, min(first + band_rows, last_needed)), device)
-        band = DenseWeight(values) if kind == "dense" else (Fp8Weight if kind == "fp8" else Nf4Weight).quantize(values)
-        yield band.cut_rows(slice(max(start - first, 0), stop - first))
+    orders = torch.stack([_own_columns(source, cut.columns)[1] for source, _ in cut.pieces]).to(device, ORDER_DTYPE)
+    # Modules with the same input nearly always share their order. If not, they cannot share a matmul.
+    runs = [cut.pieces] if (orders == orders[0]).all() else [(piece,) for piece in cut.pieces]
+    for pieces, order in zip(runs, orders, strict=False):
+        layout = replace(cut.layout, rows=sum(len(rows.kept) for _, rows in pieces))
+        yield Block(backend.allocate(layout, device), order, zero_columns), pieces
 
 
-def _read(tensor: StoredTensor, rows: range, device: torch.device) -> Tensor:
-    values = tensor.read_rows(rows).to(device)
-    if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
-        raise QinferError(f"Tensor {tensor.name} in {tensor.path} holds NaN or infinity. Download the file again.")
-    return values
+def _fill(matrix: Matrix, cut: BlockCut, pieces: Pieces, device: torch.device) -> None:
+    if not cut.columns:
+        return
+    first_row = 0
+    for source, rows in pieces:
+        ragged_columns = _own_columns(source, cut.columns)[0].to(device) if cut.input == "ragged" else None
+        for places, band in _bands(source, rows, first_row, device):
+            if ragged_columns is None:
+                matrix.write_rows(places, band.cut_columns(cut.held_columns))
+            else:
+                assert isinstance(band, QuantizedWeight)
+                matrix.write_rows(places, band.take_columns(ragged_columns).cut_columns(range(len(cut.held_columns))))
+        first_row += len(rows.kept)
+
+
+def _bands(source: StoredMatrix, rows: RowCut, first_place: int, device: torch.device) -> Iterator[tuple[Rows, Weight]]:
+    """Yield full-width bands, each with the places of its rows in the rank's matrix."""
+    if rows.sorted_like is None:
+        stored = range(rows.first_row + rows.kept.start, rows.first_row + rows.kept.stop)
+        shift = first_place - stored.start
+        for band in source.bands(stored):
+            yield slice(band.start + shift, band.stop + shift), source.read_rows(band, device)
+    elif rows.kept:
+        wanted = _stored_rows(rows).to(device)
+        for band in source.bands(range(int(wanted.min()), int(wanted.max()) + 1)):
+            places = ((wanted >= band.start) & (wanted < band.stop)).nonzero().flatten()
+            if len(places):
+                yield first_place + places, source.read_rows(band, device).cut_rows(wanted[places] - band.start)
+
+
+def _own_columns(source: StoredMatrix, columns: range) -> tuple[Tensor, Tensor]:
+    """Return where these true columns are among the sorted ones, and for each of those its place in the input."""
+    order = source.column_order()
+    own = (order >= columns.start) & (order < columns.stop)
+    return own.nonzero().flatten(), order[own] - columns.start
+
+
+def _stored_rows(rows: RowCut) -> Tensor:
+    kept = torch.arange(rows.kept.start, rows.kept.stop)
+    return rows.first_row + (kept if rows.sorted_like is None else rows.sorted_like.column_order()[kept])
+
+
+def _read_vector(cut: VectorCut) -> Tensor:
+    return torch.cat([tensor.read()[_stored_rows(rows)].to(VECTOR_DTYPE) for tensor, rows in cut.pieces]) + cut.added

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from .budget import Budget
 from .loaders import QinferError
-from .messages import Abort, Failed, Progress, Request, Result, Sampling, StepDone, Submit
+from .messages import Abort, Failed, Limits, Progress, Request, Result, Sampling, StepDone, Submit
 from .pool import WorkerPool
 
 Reply = TypeVar("Reply")
@@ -36,6 +36,7 @@ class Cluster:
         self._replies = _Mailbox()
         self._mailboxes: dict[int, _Mailbox] = {}
         self._ending: str | None = None
+        self._has_cache = False
         try:
             self._pool = WorkerPool(self._ranks, budget.placement.interpreted, self._route)
         except OSError as error:
@@ -43,6 +44,7 @@ class Cluster:
 
     def tell_each(self, messages: Sequence[object]) -> None:
         for rank, message in enumerate(messages):
+            self._has_cache |= isinstance(message, Limits)
             self._pool.send(rank, message)
 
     def replies(self, kind: type[Reply], on_progress: Callable[[int], None] | None = None) -> list[Reply]:
@@ -76,6 +78,8 @@ class Cluster:
         self._pool.close()
 
     def _take(self, mailbox: _Mailbox) -> tuple[int, object]:
+        if self._pool.was_inherited:
+            raise QinferError("An LLM cannot be used in a fork of the process that made it. Make it after the fork.")
         letter = None if self._ending else mailbox.get()
         if letter is None:
             raise QinferError(self._ending)
@@ -102,10 +106,11 @@ class Cluster:
     def _explain(self, rank: int, failure: Failed) -> str:
         if failure.kind == "input":
             return failure.message
+        advice = self._budget.step_advice() if self._has_cache else self._budget.advice()
         if failure.kind == "memory":
-            return str(self._budget.out_of_memory(failure.message))
+            return f"Out of memory: {failure.message}. {advice}"
         if failure.kind == "killed":
-            return f"Worker {rank} was killed, perhaps for lack of memory. {self._budget.advice()}"
+            return f"Worker {rank} was killed, perhaps for lack of memory. {advice}"
         return f"Worker {rank} failed: {failure.message}. Set QINFER_DEBUG=1 to see all of its output."
 
 

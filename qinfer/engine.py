@@ -13,19 +13,11 @@ from .budget import Budget, check_worker_count
 from .cluster import Cluster
 from .completion import Completion
 from .hardware import free_host_bytes, this_machine
-from .loaders import (
-    Checkpoint,
-    QinferError,
-    check_layers,
-    find_model,
-    read_generation_defaults,
-    read_spec,
-    stored_dtype,
-)
+from .loaders import QinferError, StoredModel, find_model, read_generation_defaults, read_spec
 from .messages import Limits, Load, Loaded, Logits, Ready, Sampling, Token
 from .options import Options
 from .placement import place
-from .plan import make_plan
+from .plan import layer_kind, make_plan
 from .progress import progress_bar
 from .sampling_params import SamplingParams
 from .tokenizer import Tokenizer
@@ -54,18 +46,19 @@ class Engine:
                 f"{options.model} has a context of {self.spec.max_context} tokens, not {self.context}. "
                 "Lower --max-model-len, or leave it out."
             )
+        layer_kind(self.spec, options)  # a wrong --quant is refused before the weights are downloaded
         source.download_tokenizer()
         self.defaults = read_generation_defaults(source.folder)
         source.download_weights()
-        checkpoint = Checkpoint(source.folder)
-        check_layers(self.spec, checkpoint)
+        model = StoredModel(self.spec, source.folder)
 
-        machine = this_machine()
-        self.placement = place(options, machine, stored_dtype(self.spec, checkpoint))
-        plans = make_plan(self.spec, checkpoint, options, self.placement.dtype)
+        machine = this_machine(with_gpus=options.device != "cpu")
+        self.placement = place(options, machine, model.dtype)
+        plans = make_plan(model, options, self.placement.dtype)
         self._budget = Budget(self.spec, options, machine, self.placement, plans)
         self._budget.check_weights(free_host_bytes())
         self._seeds = random.Random(options.seed)
+        self._for_more_context = "Raise --max-model-len for more."
         self.ranks: list[RankMemory] = []
 
         self.cluster = Cluster(self._budget)
@@ -84,11 +77,13 @@ class Engine:
         budget = self._budget
         with progress_bar("Loading", sum(plan.weight_bytes for plan in budget.plans)) as advance:
             loaded = self.cluster.replies(Loaded, advance)
-        pages, context = budget.size_cache([each.free_bytes for each in loaded], self.context, lengths)
-        if context < self.context:
-            _log.warning(f"The cache limits the context to {context} tokens. Ask for more with --max-model-len.")
-        self.context = context
-        self.cluster.tell_each([Limits(pages, budget.step_tokens, budget.options.max_num_seqs)] * len(loaded))
+        size = budget.size_cache([each.free_bytes for each in loaded], self.context, lengths)
+        if size.memory_bound:
+            self._for_more_context = f"More does not fit. {budget.advice(for_cache=True)}"
+        if size.context < self.context:
+            _log.warning(f"The cache limits the context to {size.context} tokens. {self._for_more_context}")
+        self.context = size.context
+        self.cluster.tell_each([Limits(size.pages, budget.step_tokens, budget.options.max_num_seqs)] * len(loaded))
         ready = self.cluster.replies(Ready)
         self.ranks = [RankMemory(a.weight_bytes, b.kv_bytes) for a, b in zip(loaded, ready, strict=True)]
 
@@ -117,9 +112,9 @@ class Engine:
         if not prompt:
             raise QinferError("The prompt is empty. Give it at least one token.")
         if len(prompt) + answer_tokens > self.context:
-            way_out = "Shorten it" + (", or raise --max-model-len" if self.context < self.spec.max_context else "")
+            way_out = "Shorten it." + (f" {self._for_more_context}" if self.context < self.spec.max_context else "")
             holds = f"{self.context}" + (", the answer included" if answer_tokens else "")
-            raise QinferError(f"The prompt has {len(prompt)} tokens, but the context holds {holds}. {way_out}.")
+            raise QinferError(f"The prompt has {len(prompt)} tokens, but the context holds {holds}. {way_out}")
         if outside := [token for token in prompt if not 0 <= token < self.spec.vocab_size]:
             raise QinferError(
                 f"Token id {outside[0]} is outside the model's vocabulary of {self.spec.vocab_size}. "
@@ -144,7 +139,9 @@ class Engine:
                 if completion.output.finish_reason:
                     continue  # the workers ran on past a stop string
                 if not isinstance(result, Token):
-                    raise QinferError("The model's logits overflowed. Use --dtype bfloat16 or --dtype float32.")
+                    raise QinferError(
+                        "The model's logits overflowed. Use --dtype float32, or bfloat16 on a card newer than a T4."
+                    )
                 piece = completion.add(result.id, result.finish_reason)
                 if completion.output.finish_reason:
                     submission.abort(place)

@@ -117,13 +117,14 @@ class LLM:
         use_tqdm: bool = True,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or many in one batch, through the model's chat template."""
         listed = _as_list("messages", messages)
         conversations = listed if listed and all(isinstance(each, list | tuple) for each in listed) else [listed]
         tokenizer = self._engine.tokenizer
-        options = {"chat_template": chat_template, "add_generation_prompt": add_generation_prompt}
+        options = {"chat_template": chat_template, "add_generation_prompt": add_generation_prompt, "tools": tools}
         texts = [tokenizer.render_chat(each, **options | dict(chat_template_kwargs or {})) for each in conversations]
         prompts = [(text, tokenizer.encode(text, add_special_tokens=False)) for text in texts]
         return self._answer(prompts, sampling_params, use_tqdm)
@@ -143,6 +144,10 @@ class LLM:
     def get_tokenizer(self) -> Any:
         """Return the model's transformers tokenizer."""
         return self._engine.tokenizer.inner
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Return what `generate` uses if it is given none."""
+        return self._engine.model_sampling()
 
     def close(self) -> None:
         """End the workers, which frees their memory. It is safe to call this again."""

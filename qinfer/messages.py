@@ -1,5 +1,6 @@
 """What the caller's process and its own workers say to each other, over a private socket pair."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from .loaders import ModelSpec
 from .outputs import FinishReason
+from .paging import Window
 from .placement import Placement
 from .plan import RankPlan
 from .sampling_params import SamplingParams
@@ -37,7 +39,7 @@ class Loaded:
 class Limits:
     """The second message to a worker: it allocates the cache and starts to serve."""
 
-    pages: int
+    pages: Mapping[Window, int]
     step_tokens: int
     sequences: int
 

@@ -6,16 +6,15 @@ from typing import Literal
 
 import torch
 
-from qkernels import BackendName, CacheKind, WeightKind
+from qkernels import BackendName, CacheKind
 
 from .checks import choice, number, refuse, whole_number
 
-_QUANTIZATIONS: dict[str, WeightKind] = {
-    "auto": "dense",
-    "none": "dense",
-    "fp8": "fp8",
-    "nf4": "nf4",
+_QUANTIZATIONS = {name: name for name in ("auto", "none", "fp8", "nf4", "gptq", "awq", "compressed-tensors")} | {
     "bitsandbytes": "nf4",
+    "gptq_marlin": "gptq",
+    "awq_marlin": "awq",
+    "fbgemm_fp8": "fp8",
 }
 _CACHES: dict[str, CacheKind] = {"auto": "plain", "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8_e5m2"}
 _DTYPES = {
@@ -28,8 +27,8 @@ _DTYPES = {
 }
 _BACKENDS: dict[str, BackendName | None] = {"auto": None, "triton": "triton", "torch": "torch"}
 _DEVICES: dict[str, Literal["cuda", "cpu"] | None] = {"auto": None, "cuda": "cuda", "cpu": "cpu"}
-# Each with the quantization that it implies in vLLM.
-_LOAD_FORMATS = {"auto": "none", "safetensors": "none", "bitsandbytes": "nf4"}
+# Each with the quantization that it implies in vLLM. The files that are present decide how they are read.
+_LOAD_FORMATS = {"auto": "auto", "hf": "auto", "safetensors": "auto", "pt": "auto", "bitsandbytes": "nf4"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +38,7 @@ class Options:
     model: str
     revision: str | None
     download_dir: str | None
-    quantization: WeightKind
+    quantization: str
     quantize_head: bool
     ranks: int
     kv_cache: CacheKind

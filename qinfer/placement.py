@@ -45,7 +45,10 @@ class Placement:
         if self.interpreted:
             _log.warning("With no GPU, the Triton kernels run in Triton's interpreter: right, but very slow.")
         elif self.on_gpu and self.backend == "torch":
-            _log.warning("Using the slow torch backend. The triton one needs Triton, and a T4 or a newer card.")
+            _log.warning(
+                "Using the slow torch backend. The triton one needs a T4 or a newer card, Triton, a C compiler and "
+                "Python's headers (gcc and python3-dev)."
+            )
         if self.on_gpu and not self.uses_nccl:
             cards = len(set(self.devices))
             _log.warning(f"{len(self.devices)} ranks share {cards} GPU(s), over gloo. --tp {cards} is faster.")
@@ -59,7 +62,8 @@ def place(options: Options, machine: Machine, checkpoint_dtype: torch.dtype) -> 
 
     gpus = () if options.device == "cpu" else machine.gpus[: options.ranks]
     oldest = min(gpus, key=lambda gpu: gpu.capability, default=None)
-    triton_fits = oldest is not None and oldest.capability >= _OLDEST_TRITON_CARD and machine.has_triton
+    triton_fits = oldest is not None and oldest.capability >= _OLDEST_TRITON_CARD
+    triton_fits &= machine.has_triton and machine.has_compiler
     backend = options.backend or ("triton" if triton_fits else "torch")
 
     dtype = options.dtype or checkpoint_dtype

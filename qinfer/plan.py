@@ -2,17 +2,20 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
-from qkernels import COLUMN_TILE, CacheLayout
+from qkernels import COLUMN_TILE, CacheLayout, WeightKind
 
-from .loaders import Checkpoint, LayerShard, ModelSpec, RankCuts, Shard, WeightTypes, cut_checkpoint
+from .loaders import LayerShard, ModelSpec, QinferError, RankCuts, Shard, StoredModel, WeightTypes, cut_model
 from .options import Options
+from .paging import Window
 
-# Dense shards need no whole groups; this much keeps them aligned for tensor cores.
+# Dense shards need no whole tiles; this much keeps them aligned for tensor cores.
 _DENSE_UNIT = 8
+_QUANTIZED_WHILE_LOADING: dict[str, WeightKind] = {"auto": "dense", "none": "dense", "fp8": "fp8", "nf4": "nf4"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,25 +24,52 @@ class RankPlan:
     cuts: RankCuts
     caches: tuple[CacheLayout, ...]  # one a layer
     weight_bytes: int
-    page_bytes: int  # of one cache page, over all layers
+    page_bytes: Mapping[Window, int]  # of one cache page, over all layers with that window
+
+    def cache_bytes(self, pages: Mapping[Window, int]) -> int:
+        return sum(count * self.page_bytes[window] for window, count in pages.items())
 
 
-def make_plan(spec: ModelSpec, checkpoint: Checkpoint, options: Options, dtype: torch.dtype) -> list[RankPlan]:
-    types = WeightTypes(options.quantization, "fp8" if options.quantize_head else "dense", dtype)
+def make_plan(model: StoredModel, options: Options, dtype: torch.dtype) -> list[RankPlan]:
+    spec = model.spec
+    types = WeightTypes(layer_kind(spec, options), "fp8" if options.quantize_head else "dense", dtype)
+    unit = _DENSE_UNIT if types.layers == "dense" and spec.format is None else COLUMN_TILE
     plans = []
-    for shard in shard_model(spec, options.ranks, _DENSE_UNIT if types.layers == "dense" else COLUMN_TILE):
-        cuts = cut_checkpoint(spec, checkpoint, shard, types)
+    for shard in shard_model(spec, options.ranks, unit):
+        cuts = cut_model(model, shard, types)
         caches = tuple(CacheLayout(options.kv_cache, len(each.kv_heads), spec.head_dim, dtype) for each in shard.layers)
-        plans.append(RankPlan(shard, cuts, caches, cuts.nbytes, sum(cache.page_bytes for cache in caches)))
+        page_bytes = dict.fromkeys(spec.windows, 0)
+        for layer, cache in zip(spec.layers, caches, strict=True):
+            page_bytes[layer.window] += cache.page_bytes
+        plans.append(RankPlan(shard, cuts, caches, cuts.nbytes, page_bytes))
     return plans
+
+
+def layer_kind(spec: ModelSpec, options: Options) -> WeightKind:
+    """What the layers' unquantized matrices become. A checkpoint that is quantized runs as it is stored."""
+    asked = options.quantization
+    if spec.format is None:
+        if asked not in _QUANTIZED_WHILE_LOADING:
+            raise QinferError(
+                f"--quant {asked} needs a checkpoint in that format, and {options.model} is not quantized. "
+                "Use --quant fp8 or --quant nf4, which quantize while loading."
+            )
+        return _QUANTIZED_WHILE_LOADING[asked]
+    if asked not in ("auto", *spec.format.names):
+        reason = "its 16-bit weights are gone" if asked == "none" else "quantizing twice loses quality"
+        raise QinferError(
+            f"{options.model} is already quantized ({spec.format.names[0]}), and {reason}. "
+            f"Leave out --quant {asked}, or use the model's 16-bit checkpoint."
+        )
+    return "dense"
 
 
 def shard_model(spec: ModelSpec, ranks: int, mlp_unit: int) -> list[Shard]:
     """Cut attention by query head. A rank holds every KV head that its query heads use, so some live on two ranks."""
     layers: list[list[LayerShard]] = [[] for _ in range(ranks)]
-    for layer in range(spec.layer_count):
-        head_ranges = split(spec.query_heads, ranks, turn=layer)
-        mlp_ranges = split(spec.mlp_size, ranks, turn=layer + 1, unit=mlp_unit)
+    for index, layer in enumerate(spec.layers):
+        head_ranges = split(spec.query_heads, ranks, turn=index)
+        mlp_ranges = split(layer.mlp_size, ranks, turn=index + 1, unit=mlp_unit)
         for own_layers, heads, mlp in zip(layers, head_ranges, mlp_ranges, strict=True):
             kv_heads = range(heads[0] // spec.group_size, heads[-1] // spec.group_size + 1) if heads else range(0)
             own_layers.append(LayerShard(heads, kv_heads, mlp))

@@ -53,12 +53,16 @@ class WorkerPool:
         self._writer.start()
         threading.Thread(target=self._read, name="qinfer-reader", daemon=True).start()
 
+    @property
+    def was_inherited(self) -> bool:
+        """A fork of the caller has a copy of this object, but not its threads."""
+        return os.getpid() != self._owner
+
     def send(self, rank: int, message: object) -> None:
         self._outbox.put((rank, message))
 
     def close(self) -> None:
-        # A forked copy of the caller must leave its parent's workers alone.
-        if os.getpid() != self._owner:
+        if self.was_inherited:
             return
         with self._closing:
             self._closed = True

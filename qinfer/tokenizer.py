@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from .checks import refuse
 from .loaders import VOCABULARY_FILES, QinferError, first_line, read_json
 
 Message = Mapping[str, Any]
@@ -62,13 +63,25 @@ class Tokenizer:
             raise QinferError("This model has no chat template. Pass chat_template=, or use generate().")
         if not messages or not all(isinstance(each, Mapping) and {"role", "content"} <= set(each) for each in messages):
             raise QinferError('A chat must be a list of messages such as {"role": "user", "content": "Hi"}.')
+        plain = [{**message, "content": _text_of(message["content"])} for message in messages]
         try:
-            return str(self.inner.apply_chat_template(list(map(dict, messages)), tokenize=False, **template_options))
+            return str(self.inner.apply_chat_template(plain, tokenize=False, **template_options))
         # A template is a program, and may fail in any way.
         except Exception as error:
             raise QinferError(
                 f"The chat template failed ({first_line(error)}). Check the messages, or pass plain text (--raw)."
             ) from None
+
+
+def _text_of(content: Any) -> str | None:
+    """OpenAI's messages may hold a list of parts, which most templates would print as Python does."""
+    if content is None or isinstance(content, str):
+        return content
+    if not isinstance(content, list) or not all(
+        isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+    ):
+        refuse("A message's content", content, 'text, or a list of parts such as {"type": "text", "text": "Hi"}')
+    return "\n".join(part["text"] for part in content)
 
 
 @contextmanager

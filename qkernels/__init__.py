@@ -22,7 +22,41 @@ from .weights import (
     quantize_nf4,
 )
 
-__all__ = ["Activation","Backend","BackendName","Matrix","PAGE_TOKENS","AttentionShape","CacheKind","CacheLayout","KVCache","PagedBatch","WHOLE_ROW","Groups","RaggedGroups","NF4_BLOCK","NF4_LEVELS","pack_nibbles","unpack_nibbles","TorchBackend","Block","Stack","CODE_BITS","COLUMN_TILE","DenseWeight","QuantizedKind","QuantizedWeight","Rows","Weight","WeightKind","WeightLayout","nf4_groups","quantize_fp8","quantize_nf4","load_backend",]
+__all__ = [
+    "CODE_BITS",
+    "COLUMN_TILE",
+    "NF4_BLOCK",
+    "NF4_LEVELS",
+    "PAGE_TOKENS",
+    "WHOLE_ROW",
+    "Activation",
+    "AttentionShape",
+    "Backend",
+    "BackendName",
+    "Block",
+    "CacheKind",
+    "CacheLayout",
+    "DenseWeight",
+    "Groups",
+    "KVCache",
+    "Matrix",
+    "PagedBatch",
+    "QuantizedKind",
+    "QuantizedWeight",
+    "RaggedGroups",
+    "Rows",
+    "Stack",
+    "TorchBackend",
+    "Weight",
+    "WeightKind",
+    "WeightLayout",
+    "load_backend",
+    "nf4_groups",
+    "pack_nibbles",
+    "quantize_fp8",
+    "quantize_nf4",
+    "unpack_nibbles",
+]
 
 
 def load_backend(name: BackendName) -> Backend:

@@ -14,6 +14,8 @@ from .weights import DenseWeight, Rows, Weight, WeightLayout
 
 # Weights decoded at a time, which bounds the scratch memory of a matmul.
 _DECODED_WEIGHTS = 1 << 20
+# Likewise for the scores of attention.
+_SCORES = 1 << 22
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,24 +110,20 @@ def _attend_one(queries: Tensor, keys: Tensor, values: Tensor, shape: AttentionS
     """Attend from the last tokens of one sequence, [tokens, heads, head_dim], to the keys up to theirs."""
     tokens, heads, _ = queries.shape
     kv_heads, length, _ = keys.shape
-    positions = torch.arange(length, device=keys.device)
-    own_positions = positions[length - tokens :, None]
-    visible = positions <= own_positions
-    if shape.window is not None:
-        visible &= positions > own_positions - shape.window
-
     # Heads of zeros fill up the short groups, so that no KV head has to be copied.
-    missing_heads = kv_heads * shape.group_size - shape.head_offset - heads
-    queries = F.pad(queries, (0, 0, shape.head_offset, missing_heads)).transpose(0, 1)
-    if shape.soft_cap is None:
-        result = F.scaled_dot_product_attention(
-            queries[None], keys[None], values[None], attn_mask=visible, scale=shape.scale, enable_gqa=True
-        )[0]
-    else:
-        result = torch.empty_like(queries)
-        # A head at a time, since here all of its scores are held at once.
-        for head, own_queries in enumerate(queries):
-            scores = own_queries @ keys[head // shape.group_size].T * shape.scale
+    padding = (shape.head_offset, kv_heads * shape.group_size - shape.head_offset - heads)
+    queries = torch.unflatten(F.pad(queries, (0, 0, *padding)), 1, (kv_heads, -1)) * shape.scale
+    result = torch.empty_like(queries)
+    band_tokens = max(_SCORES // (kv_heads * shape.group_size * length), 1)
+    for start in range(0, tokens, band_tokens):
+        band = slice(start, start + band_tokens)
+        seen = length - tokens + min(band.stop, tokens)
+        positions = torch.arange(seen, device=keys.device)
+        distances = positions[length - tokens + start :, None] - positions
+        hidden = (distances < 0) | (distances >= (shape.window or seen))
+        scores = torch.einsum("thgf,hcf->hgtc", queries[band], keys[:, :seen])
+        if shape.soft_cap is not None:
             scores = (scores / shape.soft_cap).tanh() * shape.soft_cap
-            result[head] = scores.masked_fill(~visible, -math.inf).softmax(-1) @ values[head // shape.group_size]
-    return result[shape.head_offset : shape.head_offset + heads].transpose(0, 1)
+        weights = scores.masked_fill_(hidden, -math.inf).softmax(-1)
+        result[band] = torch.einsum("hgtc,hcf->thgf", weights, values[:, :seen])
+    return result.flatten(1, 2)[:, shape.head_offset : shape.head_offset + heads]

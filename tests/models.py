@@ -32,6 +32,14 @@ COMMON = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
+SMALL = {
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 96,
+}
+GEMMA = SMALL | {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 16}
 
 # name: (model type, stored type, settings)
 MODELS = {
@@ -57,6 +65,31 @@ MODELS = {
         | {"vocab_size": 301, "original_max_position_embeddings": 48, "sliding_window": 40}
         | {"rope_parameters": LONGROPE},
     ),
+    "mistral": ("mistral", torch.float16, SMALL | {"sliding_window": 20}),
+    # Biases on queries, keys and values, and a window in the second layer only.
+    "qwen2": (
+        "qwen2",
+        torch.float16,
+        SMALL | {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 1},
+    ),
+    # A head size that is not the width over the heads.
+    "qwen3": ("qwen3", torch.bfloat16, SMALL | {"head_dim": 40, "attention_bias": True, "tie_word_embeddings": True}),
+    "mixtral": ("mixtral", torch.float16, SMALL | {"num_local_experts": 5, "num_experts_per_tok": 2}),
+    # Its first layer has a plain MLP.
+    "qwen3_moe": (
+        "qwen3_moe",
+        torch.bfloat16,
+        SMALL
+        | {"head_dim": 32, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
+        | {"mlp_only_layers": [0], "norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 33},
+    ),
+    # Caps low enough to matter.
+    "gemma2": ("gemma2", torch.float32, GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": (
+        "gemma3_text",
+        torch.float32,
+        GEMMA | {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"]},
+    ),
 }
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}"
@@ -71,8 +104,8 @@ def write_model(name, folder):
     model = transformers.AutoModelForCausalLM.from_config(config)
     # Far from the usual initialization, so that attention is sharp and every norm and bias matters.
     for parameter_name, parameter in model.named_parameters():
-        if parameter.ndim == 2:
-            parameter.data.normal_(0, 1.5 * parameter.shape[1] ** -0.5)
+        if parameter.ndim >= 2:
+            parameter.data.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
         else:
             parameter.data.normal_(1 if "norm" in parameter_name else 0, 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size="300KB" if name == "llama-ragged" else "1GB")
@@ -126,7 +159,11 @@ def oracle(folder, quantization=None, quantize_head=False):
     for name, parameter in model.requires_grad_(False).named_parameters():
         if "_proj.weight" in name:
             parameter.copy_(ROUND_TRIPS[quantization](parameter))
-        elif parameter.ndim == 2 and quantize_head:
+        elif ".experts." in name:
+            for expert in parameter:  # on disk, an expert's gate and up are matrices of their own
+                for matrix in expert.chunk(2 if "gate_up" in name else 1):
+                    matrix.copy_(ROUND_TRIPS[quantization](matrix))
+        elif quantize_head and ("embed_tokens" in name or "lm_head" in name):
             parameter.copy_(fp8_round_trip(parameter))
     return model
 

@@ -15,8 +15,8 @@ _OPTIONS = [
         "--quantization",
         "-q",
         "quantization",
-        metavar="none|fp8|nf4",
-        help="Quantize the layers while loading.  [default: as stored]",
+        metavar="auto|none|fp8|nf4",
+        help="Quantize the layers while loading. A quantized checkpoint needs no flag.  [default: as stored]",
     ),
     click.option("--quantize-head", is_flag=True, help="Hold the embedding and the head in FP8."),
     click.option(

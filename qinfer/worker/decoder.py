@@ -4,118 +4,114 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from qkernels import AttentionShape, Backend, KVCache, Matrix
+from qkernels import AttentionShape, Backend, KVCache
 
-from ..loaders import ModelSpec, RankWeights
-from ..plan import RankPlan
+from ..loaders import RankWeights
+from ..messages import Load
 from .batch import Batch
 from .group import Group
-
-
-@dataclass(frozen=True, slots=True)
-class Linear:
-    matrix: Matrix
-    zero_columns: tuple[int, int]
-    bias: Tensor | None
-
-    def __call__(self, x: Tensor, summed_over: Group | None = None) -> Tensor:
-        """A matrix that is cut by columns gives a partial result, which is summed before the bias is added."""
-        y = self.matrix.multiply(F.pad(x, self.zero_columns) if any(self.zero_columns) else x)
-        if summed_over is not None:
-            y = summed_over.sum(y)
-        return y if self.bias is None else y + self.bias
+from .layers import Attention, Linear, MixtureOfExperts, Mlp, RmsNorm
+from .rotary import Rotary
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    attention_norm: Tensor
-    qkv: Linear
-    out: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
-    query_heads: int
-    kv_heads: int
-    attention: AttentionShape
-    cache: KVCache
+    before_attention: RmsNorm
+    attention: Attention
+    after_attention: RmsNorm | None
+    before_mlp: RmsNorm
+    mlp: Mlp | MixtureOfExperts
+    after_mlp: RmsNorm | None
+    rotary: Rotary
 
 
 class Decoder:
     def __init__(
-        self,
-        spec: ModelSpec,
-        plan: RankPlan,
-        vocabularies: Sequence[range],
-        weights: RankWeights,
-        caches: Sequence[KVCache],
-        backend: Backend,
-        group: Group,
-        device: torch.device,
+        self, load: Load, weights: RankWeights, caches: Sequence[KVCache], backend: Backend, group: Group
     ) -> None:
-        def linear(name: str) -> Linear:
-            return Linear(
-                weights.matrices[name], plan.cuts.matrices[name].zero_columns, weights.vectors.get(f"{name}.bias")
-            )
+        self._load, self._spec, self._weights, self._backend, self._group = load, load.spec, weights, backend, group
+        self._device, self._dtype = load.placement.devices[load.rank], load.placement.dtype
+        # If activations would overflow float16, only the matmuls' operands and attention's have that type.
+        overflows = self._dtype == torch.float16 and self._spec.family.outgrows_float16
+        self._activation_dtype = torch.float32 if overflows else self._dtype
+        self._rotaries = {rope: Rotary(rope, self._device) for rope in {layer.rope for layer in self._spec.layers}}
+        self._final_norm = self._norm("final_norm")
+        self._head = self._linear("head" if "head" in weights.matrices else "embedding")
+        self._layers = [self._layer(index, cache) for index, cache in enumerate(caches)]
 
-        self._spec, self._backend, self._group = spec, backend, group
-        self._vocabulary = plan.shard.vocabulary
-        self._vocabulary_sizes = [len(vocabulary) for vocabulary in vocabularies]
-        self._frequencies = torch.tensor(spec.rope.frequencies, dtype=torch.float32, device=device)
-        self._embedding = weights.matrices["embedding"]
-        self._final_norm = weights.vectors["final_norm"]
-        self._head = linear("head" if "head" in weights.matrices else "embedding")
-        self._layers = [
-            Layer(
-                attention_norm=weights.vectors[f"{index}.attention_norm"],
-                qkv=linear(f"{index}.qkv"),
-                out=linear(f"{index}.out"),
-                mlp_norm=weights.vectors[f"{index}.mlp_norm"],
-                gate_up=linear(f"{index}.gate_up"),
-                down=linear(f"{index}.down"),
-                query_heads=len(shard.query_heads),
-                kv_heads=len(shard.kv_heads),
-                attention=AttentionShape(
-                    spec.group_size, shard.query_heads.start % spec.group_size, spec.head_dim**-0.5, spec.window
-                ),
-                cache=cache,
-            )
-            for index, (shard, cache) in enumerate(zip(plan.shard.layers, caches, strict=True))
-        ]
-
-    def forward(self, batch: Batch) -> Tensor | None:
-        """Return [logit rows, vocabulary] on rank 0, or None if the batch wants no logits."""
-        norm, eps = self._backend.rms_norm, self._spec.norm_eps
-        angles = batch.positions[:, None] * self._frequencies[batch.rope_regimes]
-        cos, sin = angles.cos() * self._spec.rope.amplitude, angles.sin() * self._spec.rope.amplitude
+    def forward(self, header: Tensor, body: Tensor) -> Tensor | None:
+        """Run a packed batch. Return [logit rows, vocabulary] on rank 0, or None if the batch wants no logits."""
+        batch, dtype = Batch.unpack(header, body, self._spec.windows, self._device), self._activation_dtype
+        factors = {rotary: rotary.factors(batch.positions, batch.rope_lengths) for rotary in self._rotaries.values()}
 
         hidden = self._group.sum(self._embed(batch.token_ids))
         for layer in self._layers:
-            attended = self._attend(layer, norm(hidden, layer.attention_norm, eps), batch, cos, sin)
-            hidden += layer.out(attended, summed_over=self._group)
-            gated = self._backend.silu_gate(layer.gate_up(norm(hidden, layer.mlp_norm, eps)))
-            hidden += layer.down(gated, summed_over=self._group)
+            attended = layer.attention(layer.before_attention(hidden, dtype), batch.paged, *factors[layer.rotary])
+            hidden += self._joined(attended, layer.after_attention)
+            hidden += self._joined(layer.mlp(layer.before_mlp(hidden, dtype)), layer.after_mlp)
 
         if not len(batch.logit_rows):
             return None
-        logits = self._head(norm(hidden[batch.logit_rows], self._final_norm, eps))
-        return self._group.join_columns(logits, self._vocabulary_sizes)
+        logits = self._head(self._final_norm(hidden[batch.logit_rows], dtype))
+        if cap := self._spec.logit_cap:
+            logits = logits.float().div_(cap).tanh_().mul_(cap)
+        return self._group.join_columns(logits, [len(vocabulary) for vocabulary in self._load.vocabularies])
 
     def _embed(self, token_ids: Tensor) -> Tensor:
         """Return the rows that this rank holds, and zeros for the other tokens."""
-        if not self._vocabulary:
-            return torch.zeros(len(token_ids), self._spec.hidden_size, device=token_ids.device)
-        rows = token_ids - self._vocabulary.start
-        own_rows = rows.clamp(0, len(self._vocabulary) - 1)
-        return self._embedding.read_rows(own_rows)[:, : self._spec.hidden_size] * (rows == own_rows)[:, None]
+        vocabulary, width = self._load.plan.shard.vocabulary, self._spec.hidden_size
+        if not vocabulary:
+            return torch.zeros(len(token_ids), width, device=token_ids.device)
+        rows = token_ids - vocabulary.start
+        own_rows = rows.clamp(0, len(vocabulary) - 1)
+        embedded = self._weights.matrices["embedding"].read_rows(own_rows) * (rows == own_rows)[:, None]
+        return embedded * width**0.5 if self._spec.family.scales_embedding else embedded
 
-    def _attend(self, layer: Layer, x: Tensor, batch: Batch, cos: Tensor, sin: Tensor) -> Tensor:
-        if not layer.query_heads:
-            return x[:, :0]
-        heads = layer.qkv(x).unflatten(1, (-1, self._spec.head_dim))
-        rotated = self._backend.rotate(heads[:, : -layer.kv_heads], cos, sin)
-        queries, keys = rotated[:, : layer.query_heads], rotated[:, layer.query_heads :]
-        self._backend.write_cache(layer.cache, keys, heads[:, -layer.kv_heads :], batch.paged.slots)
-        return self._backend.attend(queries, layer.cache, batch.paged, layer.attention).flatten(1)
+    def _joined(self, share: Tensor, norm: RmsNorm | None) -> Tensor:
+        total = self._group.sum(share)
+        return norm(total, torch.float32) if norm else total
+
+    def _layer(self, index: int, cache: KVCache) -> Layer:
+        spec, norms = self._spec, {name: self._norm(f"{index}.{name}") for name in self._spec.family.norms}
+        layer, shard = spec.layers[index], self._load.plan.shard.layers[index]
+        head_offset = shard.query_heads.start % spec.group_size
+        attention = Attention(
+            qkv=self._linear(f"{index}.qkv"),
+            out=self._linear(f"{index}.out", summed=True),
+            head_norms=(norms["query"], norms["key"]) if "query" in norms else None,
+            query_heads=len(shard.query_heads),
+            kv_heads=len(shard.kv_heads),
+            head_dim=spec.head_dim,
+            shape=AttentionShape(spec.group_size, head_offset, spec.attention_scale, layer.window, spec.attention_cap),
+            cache=cache,
+            backend=self._backend,
+        )
+        mlp: Mlp | MixtureOfExperts
+        if layer.experts:
+            experts = [self._mlp(f"{index}.{expert}") for expert in range(layer.experts.count)]
+            mlp = MixtureOfExperts(self._linear(f"{index}.router"), experts, layer.experts)
+        else:
+            mlp = self._mlp(str(index))
+        return Layer(
+            before_attention=norms["before_attention"],
+            attention=attention,
+            after_attention=norms.get("after_attention"),
+            before_mlp=norms["before_mlp"],
+            mlp=mlp,
+            after_mlp=norms.get("after_mlp"),
+            rotary=self._rotaries[layer.rope],
+        )
+
+    def _mlp(self, prefix: str) -> Mlp:
+        gate_up, down = self._linear(f"{prefix}.gate_up"), self._linear(f"{prefix}.down", summed=True)
+        return Mlp(gate_up, down, self._spec.activation, self._backend)
+
+    def _linear(self, name: str, summed: bool = False) -> Linear:
+        """A result that is summed over the ranks gets its bias from one of them."""
+        bias = None if summed and self._load.rank else self._weights.vectors.get(f"{name}.bias")
+        return Linear(self._weights.matrices[name], bias, self._dtype)
+
+    def _norm(self, name: str) -> RmsNorm:
+        return RmsNorm(self._weights.vectors[name], self._spec.norm_eps, self._backend)

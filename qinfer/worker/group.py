@@ -28,10 +28,13 @@ class Group:
         if self._size > 1:
             # A TCP store would listen on every interface.
             store = dist.FileStore(str(store_path), self._size)  # type: ignore[attr-defined, unused-ignore]
+            store.set_timeout(_NO_TIMEOUT)
             with _new_threads_do_not_preempt():
                 dist.init_process_group("gloo", store=store, rank=rank, world_size=self._size, timeout=_NO_TIMEOUT)
             if placement.uses_nccl:
                 self._nccl = dist.new_group(backend="nccl")
+                # NCCL connects at its first collective. A broken link should show now, and not after loading.
+                self.sum(torch.zeros(1, device=placement.devices[rank])).item()
 
     def sum(self, partial: Tensor) -> Tensor:
         """Return the sum over all ranks, which may be float32 and may reuse the memory of `partial`."""

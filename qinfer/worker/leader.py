@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-import torch
 from torch import Tensor
 
-from ..loaders import Rope
+from ..loaders import ModelSpec
 from ..messages import Abort, Limits, Logits, Overflow, Request, Result, StepDone, Submit, Token
 from ..outputs import FinishReason
-from .batch import Batch, pack_batch
+from .batch import pack_batch
 from .decoder import Decoder
 from .group import Group
 from .sampler import Sampler
@@ -26,11 +25,9 @@ class _Job:
 
 
 class Leader:
-    def __init__(
-        self, parent: Connection, decoder: Decoder, group: Group, limits: Limits, rope: Rope, device: torch.device
-    ) -> None:
-        self._parent, self._decoder, self._group, self._device = parent, decoder, group, device
-        self._scheduler = Scheduler(limits, rope.regime)
+    def __init__(self, parent: Connection, decoder: Decoder, group: Group, limits: Limits, spec: ModelSpec) -> None:
+        self._parent, self._decoder, self._group, self._windows = parent, decoder, group, spec.windows
+        self._scheduler = Scheduler(limits, spec.rope_switches)
         self._jobs: dict[int, _Job] = {}
 
     def serve(self) -> NoReturn:
@@ -55,9 +52,9 @@ class Leader:
         began = time.perf_counter()
         step = self._scheduler.next_step()
         prefilled = any(len(c.token_ids) > 1 or c.start < len(self._jobs[s.id].request.prompt) for s, c in step)
-        packed = pack_batch([chunk for _, chunk in step])
+        packed = pack_batch([chunk for _, chunk in step], self._windows)
         self._group.send_batch(*packed)
-        logits = self._decoder.forward(Batch.unpack(*packed, self._device))
+        logits = self._decoder.forward(*packed)
 
         results = {}
         if logits is not None:

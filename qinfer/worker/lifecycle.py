@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from qkernels import load_backend
+from qkernels import Backend, BackendName, load_backend
 
 from ..hardware import free_host_bytes
 from ..loaders import QinferError, first_line, load_weights
 from ..messages import Failed, Limits, Load, Loaded, Progress, Ready
-from .batch import Batch, Chunk, pack_batch
+from .batch import Chunk, pack_batch
 from .decoder import Decoder
 from .group import Group
 from .leader import Leader
@@ -33,28 +33,40 @@ def _work(parent: Connection, folder: Path) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     group = Group(load.rank, load.placement, folder / "store")
-    backend = load_backend(load.placement.backend)
+    backend = _start_backend(load.placement.backend)
 
     weights = load_weights(load.plan.cuts, backend, device, lambda done: parent.send(Progress(done)))
     parent.send(Loaded(weights.nbytes, _free_bytes(device, group)))
 
     limits: Limits = parent.recv()
-    caches = [layout.empty(limits.pages, device) for layout in load.plan.caches]
-    decoder = Decoder(load.spec, load.plan, load.vocabularies, weights, caches, backend, group, device)
+    pages, windows = [limits.pages[layer.window] for layer in load.spec.layers], load.spec.windows
+    caches = [layout.empty(count, device) for layout, count in zip(load.plan.caches, pages, strict=True)]
+    decoder = Decoder(load, weights, caches, backend, group)
     for tokens in backend.warm_up_tokens:
-        decoder.forward(Batch.unpack(*pack_batch([Chunk.for_warm_up(tokens)]), device))
+        decoder.forward(*pack_batch([Chunk.for_warm_up(tokens, windows)], windows))
     if device.type == "cuda":
         torch.cuda.synchronize()
     parent.send(Ready(sum(cache.nbytes for cache in caches)))
 
     if load.rank == 0:
-        Leader(parent, decoder, group, limits, load.spec.rope, device).serve()
+        Leader(parent, decoder, group, limits, load.spec).serve()
     while True:
-        decoder.forward(Batch.unpack(*group.receive_batch(), device))
+        decoder.forward(*group.receive_batch())
+
+
+def _start_backend(name: BackendName) -> Backend:
+    try:
+        return load_backend(name)
+    # Triton builds its launcher on first use, and passes on whatever the compiler or the loader raises.
+    except Exception as error:
+        raise QinferError(
+            f"Triton cannot start ({first_line(error):.100}). It needs a C compiler and Python's headers: install gcc "
+            "and python3-dev, or use --backend torch."
+        ) from error
 
 
 def _free_bytes(device: torch.device, group: Group) -> int:
-    """Measured once every rank has loaded, and after a first collective has allocated its buffers."""
+    """The sum waits until every rank has loaded."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
     group.sum(torch.zeros(1, device=device)).item()
@@ -68,4 +80,6 @@ def _failure(error: Exception) -> Failed:
     signs = ("out of memory", "can't allocate memory", "Cannot allocate memory", "bad_alloc", "ALLOC_FAILED")
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs):
         return Failed("memory", "an allocation failed in a worker")
-    return Failed("unexpected", f"{type(error).__name__}: {first_line(error)}")
+    # NCCL gives its cause last.
+    cause = " ".join(str(error).partition("Last error:")[2].split())
+    return Failed("unexpected", f"{type(error).__name__}: {first_line(error)} {cause}".strip())

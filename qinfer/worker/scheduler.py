@@ -1,11 +1,12 @@
 """Which tokens run in the next step, and in which pages. It touches no tensor."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..budget import LOGIT_ROWS, pages_for
+from ..budget import LOGIT_ROWS
 from ..messages import Limits
+from ..paging import Window, furthest_stop, pages_for
 from .batch import Chunk
 
 
@@ -16,8 +17,8 @@ class Sequence:
     wants_all_logits: bool = False
     cached: int = 0  # tokens whose keys and values are in `pages`
     reported: int = 0  # tokens whose logits have been asked for, if all are wanted
-    pages: list[int] = field(default_factory=list)
-    rope_regime: int = 0
+    pages: dict[Window, list[int]] = field(default_factory=dict)
+    rope_length: int = 0  # its length when it was first prefilled, or when it passed a switch of frequencies
 
 
 class Scheduler:
@@ -26,11 +27,11 @@ class Scheduler:
     Any one sequence must fit in the cache, so the oldest always gets on.
     """
 
-    def __init__(self, limits: Limits, rope_regime: Callable[[int], int]) -> None:
+    def __init__(self, limits: Limits, rope_switches: Collection[int]) -> None:
         self._limits = limits
-        self._rope_regime = rope_regime
-        # A stack: pages are reused before new ones are touched, which keeps a CPU cache's resident memory low.
-        self._free_pages = list(reversed(range(limits.pages)))
+        self._rope_switches = rope_switches
+        # Stacks: pages are reused before new ones are touched, which keeps a CPU cache's resident memory low.
+        self._free_pages = {window: list(reversed(range(pages))) for window, pages in limits.pages.items()}
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
 
@@ -39,10 +40,11 @@ class Scheduler:
         return not (self._waiting or self._running)
 
     @property
-    def free_pages(self) -> int:
-        return len(self._free_pages)
+    def free_pages(self) -> dict[Window, int]:
+        return {window: len(free) for window, free in self._free_pages.items()}
 
     def add(self, sequence: Sequence) -> None:
+        sequence.rope_length = len(sequence.tokens)
         self._waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -82,26 +84,28 @@ class Scheduler:
             pending += len(self._running[-1].tokens)
 
     def _take_chunk(self, sequence: Sequence, most: int) -> Chunk:
-        regime = self._rope_regime(len(sequence.tokens))
-        if regime != sequence.rope_regime:
-            # The cached keys were rotated by the other regime's frequencies.
-            sequence.rope_regime, sequence.cached = regime, 0
-        start, stop = sequence.cached, min(sequence.cached + most, len(sequence.tokens))
+        if any(sequence.rope_length <= switch < len(sequence.tokens) for switch in self._rope_switches):
+            # The cached keys were rotated by frequencies that no longer hold.
+            sequence.rope_length, sequence.cached = len(sequence.tokens), 0
+        start = sequence.cached
+        stop = min(start + most, len(sequence.tokens), *(furthest_stop(start, w) for w in sequence.pages if w))
         sequence.cached = stop
         if sequence.wants_all_logits:
             logit_rows = max(stop - sequence.reported, 0)
             sequence.reported += logit_rows
         else:
             logit_rows = int(stop == len(sequence.tokens))
-        return Chunk(sequence.tokens[start:stop], start, sequence.pages, regime, logit_rows)
+        return Chunk(sequence.tokens[start:stop], start, sequence.pages, sequence.rope_length, logit_rows)
 
     def _reserve(self, sequence: Sequence) -> bool:
-        needed = pages_for(len(sequence.tokens)) - len(sequence.pages)
-        if needed > len(self._free_pages):
+        needed = {w: pages_for(len(sequence.tokens), w) - len(sequence.pages.get(w, ())) for w in self._free_pages}
+        if any(count > len(self._free_pages[window]) for window, count in needed.items()):
             return False
-        sequence.pages += [self._free_pages.pop() for _ in range(needed)]
+        for window, count in needed.items():
+            sequence.pages.setdefault(window, []).extend(self._free_pages[window].pop() for _ in range(count))
         return True
 
     def _release(self, sequence: Sequence) -> None:
-        self._free_pages += reversed(sequence.pages)
-        sequence.pages, sequence.cached = [], 0
+        for window, pages in sequence.pages.items():
+            self._free_pages[window] += reversed(pages)
+        sequence.pages, sequence.cached = {}, 0

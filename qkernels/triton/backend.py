@@ -1,6 +1,7 @@
 """The `triton` backend: our kernels for quantized matmul and the cache, PyTorch's for the rest."""
 
 import torch
+import triton
 from torch import Tensor
 
 from ..backend import Matrix
@@ -15,6 +16,11 @@ from .tiles import FEW_TOKENS
 
 
 class TritonBackend(TorchBackend):
+    def __init__(self) -> None:
+        if not INTERPRETED:
+            # Starting the driver needs a C compiler. Lacking one should show now, and not after loading.
+            triton.runtime.driver.active.get_current_target()
+
     @property
     def warm_up_tokens(self) -> tuple[int, ...]:
         return () if INTERPRETED else (1, FEW_TOKENS, FEW_TOKENS + 1)

@@ -18,7 +18,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from qkernels import WHOLE_ROW, AttentionShape, CacheLayout, Groups, PagedBatch, RaggedGroups, WeightLayout, load_backend
+from qkernels import (
+    WHOLE_ROW,
+    AttentionShape,
+    CacheLayout,
+    Groups,
+    PagedBatch,
+    RaggedGroups,
+    WeightLayout,
+    load_backend,
+)
 
 SHARED_MEMORY = {75: 65536, 80: 166912, 86: 101376, 89: 101376, 90: 232448}
 META = torch.device("meta")

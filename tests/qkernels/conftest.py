@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from qkernels import load_backend
+from tests.ranks import DEVICE
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 

@@ -5,7 +5,8 @@ import torch
 
 from qkernels import PAGE_TOKENS, AttentionShape, CacheLayout, PagedBatch
 from tests.models import fp8_round_trip, relative_error
-from tests.qkernels.conftest import DEVICE, TOLERANCES
+from tests.qkernels.conftest import TOLERANCES
+from tests.ranks import DEVICE
 
 AS_CACHED = {
     "plain": lambda x: x.float(),

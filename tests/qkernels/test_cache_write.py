@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from qkernels import PAGE_TOKENS, CacheLayout
-from tests.qkernels.conftest import DEVICE
+from tests.ranks import DEVICE
 
 
 def written(backend, kind, rows):

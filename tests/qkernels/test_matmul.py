@@ -3,8 +3,9 @@ import torch
 
 from qkernels import WHOLE_ROW, DenseWeight, Groups, WeightLayout
 from tests.models import relative_error
-from tests.qkernels.conftest import DEVICE, TOLERANCES
+from tests.qkernels.conftest import TOLERANCES
 from tests.qkernels.weights import LEVELS, random_weight, weight_of
+from tests.ranks import DEVICE
 
 
 def packed(backend, weight):
@@ -29,7 +30,13 @@ def assert_multiplies(backend, weight, values, dtype, tokens):
 @pytest.mark.parametrize("tokens", [1, 3, 67])
 @pytest.mark.parametrize(
     ("kind", "rows", "columns", "group_size"),
-    [("fp8", 35, 576, WHOLE_ROW), ("nf4", 131, 128, 64), ("nf4", 19, 81, 1), ("int4", 19, 192, 128), ("int8", 9, 96, 32)],
+    [
+        ("fp8", 35, 576, WHOLE_ROW),
+        ("nf4", 131, 128, 64),
+        ("nf4", 19, 81, 1),
+        ("int4", 19, 192, 128),
+        ("int8", 9, 96, 32),
+    ],
 )
 def test_matmul_is_that_of_the_decoded_weight(backend, dtype, kind, rows, columns, group_size, tokens):
     torch.manual_seed(0)

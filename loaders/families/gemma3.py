@@ -1,0 +1,39 @@
+from dataclasses import replace
+
+from ..settings import Settings
+from .family import HEAD_NORMS, slides, window_everywhere
+from .gemma2 import GEMMA2
+
+
+def _is_local(config: Settings, layer: int) -> bool:
+    return slides(config, layer, otherwise=(layer + 1) % config.count("sliding_window_pattern", 6) != 0)
+
+
+def _window(config: Settings, layer: int) -> int | None:
+    return window_everywhere(config, layer) if _is_local(config, layer) else None
+
+
+def _rope(config: Settings, layer: int) -> Settings:
+    """Local layers have a base of their own, and `rope_scaling` is for the global ones."""
+    by_type = Settings(config.path, config.section("rope_parameters"))
+    if _is_local(config, layer):
+        base = {"rope_theta": config.number("rope_local_base_freq", 10_000.0)}
+        return config.overlaid(base).overlaid(by_type.section("sliding_attention"))
+    return config.overlaid(by_type.section("full_attention")).overlaid(config.section("rope_scaling"))
+
+
+GEMMA3 = replace(
+    GEMMA2,
+    defaults={
+        **GEMMA2.defaults,
+        "final_logit_softcapping": None,
+        "max_position_embeddings": 131072,
+        "num_attention_heads": 8,
+        "rope_theta": 1e6,
+        "vocab_size": 262208,
+    },
+    window=_window,
+    rope=_rope,
+    optional_keys=GEMMA2.optional_keys - {"attn_logit_softcapping"},
+    norms={**GEMMA2.norms, **HEAD_NORMS},
+)

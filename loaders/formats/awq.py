@@ -1,0 +1,65 @@
+"""AWQ, in AutoAWQ's GEMM layout. Its activation scaling is already folded into the tensors around.
+
+qweight: [columns, rows / 8] int32   qzeros: [groups, rows / 8] int32   scales: [groups, rows]
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import Checkpoint
+from ..settings import Settings
+from ..stored import FLOATS, StoredTensor
+from .format import Format, Module, StoredMatrix
+from .integers import IntegerMatrix, integer_layout, unpack_words, words_around, words_for
+
+
+@dataclass(frozen=True)
+class AwqMatrix(IntegerMatrix):
+    qweight: StoredTensor
+    scales: StoredTensor
+    qzeros: StoredTensor
+
+    def read_parts(self, rows: range, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        words, own = words_around(rows, self.bits)
+
+        def unpacked(tensor: StoredTensor) -> Tensor:
+            fields = unpack_words(tensor.read_columns(words).to(device), self.bits)
+            # A word holds its even rows first, and then its odd ones.
+            return fields.view(len(fields), -1, 2, 4).permute(1, 3, 2, 0).flatten(0, 2)[own]
+
+        return unpacked(self.qweight), self.scales.read_columns(rows).to(device).T, unpacked(self.qzeros)
+
+
+@dataclass(frozen=True)
+class Awq(Format):
+    group_size: int
+
+    @classmethod
+    def read(cls, settings: Settings) -> Self:
+        # AutoAWQ's quant_config.json has other names for two of the keys.
+        settings.one_of("bits" if "bits" in settings else "w_bit", (4,), 4)
+        for key in ("version", "format"):
+            settings.one_of(key, ("gemm", "GEMM"), "gemm")
+        if settings.get("backend") == "llm-awq":
+            settings.refuse("backend", "any but llm-awq, whose layout qinfer does not read")
+        settings.one_of("zero_point", (True,), True)
+        return cls(settings.count("group_size" if "group_size" in settings else "q_group_size", 128, least=-1))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ("awq",)
+
+    def matrix(self, checkpoint: Checkpoint, module: Module) -> StoredMatrix | None:
+        if not (qweight := checkpoint.get(f"{module.name}.qweight")):
+            return None
+        words = words_for(module.rows, 4)
+        qweight.expect(["I32"], (module.columns, words))
+        scales = checkpoint[f"{module.name}.scales"]
+        groups = scales.shape[0] if scales.shape else 0
+        scales.expect(FLOATS, (groups, module.rows))
+        qzeros = checkpoint[f"{module.name}.qzeros"].expect(["I32"], (groups, words))
+        layout = integer_layout(module, 4, scales, groups, [self.group_size])
+        return AwqMatrix(module, layout, 4, None, False, qweight, scales, qzeros)

@@ -1,0 +1,104 @@
+"""compressed-tensors, as llm-compressor writes it: FP8, packed integers (W4A16, W8A16) and plain int8.
+
+weight_packed: [rows, columns * bits / 32] int32, or weight: [rows, columns] int8    weight_scale: [rows, groups]
+Codes and zero points are signed. Packed, they have half their range added, which makes them our unsigned ones.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import Checkpoint
+from ..settings import Settings
+from ..stored import FLOATS, StoredTensor
+from .format import Format, Module, StoredMatrix
+from .fp8 import Fp8, read_block
+from .integers import IntegerMatrix, integer_layout, midpoints, stored_bits, unpack_words, words_around, words_for
+
+_LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision")
+
+
+@dataclass(frozen=True)
+class CompressedMatrix(IntegerMatrix):
+    codes: StoredTensor
+    scales: StoredTensor
+    zero_points: StoredTensor | None
+
+    def read_parts(self, rows: range, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        codes = self.codes.read_rows(rows).to(device)
+        codes = unpack_words(codes, self.bits) if codes.dtype == torch.int32 else self._unsigned(codes)
+        scales = self._for_rows(self.scales, rows).to(device)
+        if self.zero_points is None:
+            return codes, scales, midpoints(scales, self.bits)
+        if self.zero_points.type_name == "I8":
+            return codes, scales, self._unsigned(self._for_rows(self.zero_points, rows).to(device))
+        words, own = words_around(rows, self.bits)
+        return codes, scales, unpack_words(self.zero_points.read_rows(words).to(device).T, self.bits)[:, own].T
+
+    def _unsigned(self, signed: Tensor) -> Tensor:
+        return signed.view(torch.uint8) + (1 << (self.bits - 1))
+
+    def _for_rows(self, tensor: StoredTensor, rows: range) -> Tensor:
+        return tensor.read_rows(rows) if len(tensor.shape) == 2 else tensor.read().expand(len(rows), 1)
+
+
+@dataclass(frozen=True)
+class CompressedTensors(Format):
+    """A model may mix schemes, so these are the settings of all of them."""
+
+    group_sizes: tuple[int, ...]
+    symmetric: bool
+    fp8: Fp8 | None
+
+    @classmethod
+    def read(cls, settings: Settings) -> Self:
+        settings.one_of("format", _LAYOUTS)
+        if settings.section("transform_config"):
+            settings.refuse("transform_config", "empty: qinfer does not implement rotated weights")
+        if settings.section("sparsity_config").get("format", "dense") != "dense":
+            settings.refuse("sparsity_config", "dense: qinfer does not read sparse storage")
+        groups = Settings(settings.path, settings.section("config_groups"))
+        sections = (Settings(settings.path, groups.section(name)).section("weights") for name in groups.values)
+        schemes = [Settings(settings.path, section) for section in sections if section]
+
+        floats = [each for each in schemes if each.one_of("type", ("int", "float"), "int") == "float"]
+        for scheme in schemes:
+            scheme.one_of("num_bits", (8,) if scheme in floats else (4, 8), 8)
+            scheme.one_of("strategy", ("tensor", "channel", "group", *["block"] * (scheme in floats)), "group")
+        for scheme in floats:
+            scheme.one_of("symmetric", (True,), True)
+        sizes = tuple(size for each in schemes if (size := each.count("group_size", -1, least=-1)) > 0)
+        blocks = [block for each in floats for block in read_block(each, "block_structure")]
+        return cls(
+            group_sizes=sizes,
+            symmetric=any(each.flag("symmetric", default=True) for each in schemes),
+            fp8=Fp8((*blocks, *((1, size) for size in sizes))) if floats else None,
+        )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ("fp8", "compressed-tensors") if self.fp8 else ("compressed-tensors",)
+
+    def matrix(self, checkpoint: Checkpoint, module: Module) -> StoredMatrix | None:
+        if codes := checkpoint.get(f"{module.name}.weight_packed"):
+            bits = stored_bits(codes, 1, module.columns)
+            codes.expect(["I32"], (module.rows, words_for(module.columns, bits)))
+        elif (codes := checkpoint.get(f"{module.name}.weight")) and codes.type_name == "I8":
+            bits = 8
+            codes.expect(["I8"], (module.rows, module.columns))
+        else:
+            return self.fp8.matrix(checkpoint, module) if self.fp8 else None
+
+        scales = checkpoint[f"{module.name}.weight_scale"]
+        groups = scales.shape[1] if len(scales.shape) == 2 else 1
+        scales.expect(FLOATS, (module.rows, groups), (1,), ())
+        layout = integer_layout(module, bits, scales, groups, self.group_sizes)
+        zeros_name = f"{module.name}.weight_zero_point"
+        if zeros := checkpoint.get(zeros_name) if self.symmetric else checkpoint[zeros_name]:
+            packed_shape = (words_for(module.rows, bits), groups)
+            zeros.expect(["I32", "I8"], packed_shape if zeros.type_name == "I32" else scales.shape)
+        if group_index := checkpoint.get(f"{module.name}.weight_g_idx"):
+            group_index.expect(["I32", "I64"], (module.columns,))
+        return CompressedMatrix(module, layout, bits, group_index, True, codes, scales, zeros)

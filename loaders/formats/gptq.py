@@ -1,0 +1,114 @@
+"""GPTQ, as auto-gptq and GPTQModel write it.
+
+qweight: [columns * bits / 32, rows] int32   scales: [groups, rows]
+qzeros:  [groups, rows * bits / 32] int32    g_idx:  [columns], the group of each
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import Checkpoint
+from ..settings import Settings
+from ..stored import FLOATS, StoredTensor
+from .format import Format, Module, StoredMatrix
+from .integers import IntegerMatrix, integer_layout, midpoints, stored_bits, unpack_words, words_around, words_for
+
+_log = logging.getLogger("qinfer")
+
+_SAMPLED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class GptqMatrix(IntegerMatrix):
+    qweight: StoredTensor
+    scales: StoredTensor
+    qzeros: StoredTensor | None
+    version: int
+
+    def read_parts(self, rows: range, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        codes = unpack_words(self.qweight.read_columns(rows).to(device).T, self.bits)
+        scales = self.scales.read_columns(rows).to(device).T
+        if self.qzeros is None:
+            return codes, scales, midpoints(scales, self.bits)
+        words, own = words_around(rows, self.bits)
+        packed = self.qzeros.read_columns(words).to(device)
+        if self.version == 1:
+            # It stores each zero point less 1. A zero point of 0 has borrowed from the next, so whole words are added.
+            packed += 0x11111111 if self.bits == 4 else 0x01010101
+        return codes, scales, unpack_words(packed, self.bits)[:, own].T
+
+
+@dataclass(frozen=True)
+class Gptq(Format):
+    group_size: int
+    symmetric: bool
+    act_order: bool
+    version: int
+
+    @classmethod
+    def read(cls, settings: Settings) -> Self:
+        settings.one_of("bits", (4, 8))
+        for key in ("is_marlin_format", "adapter", "rotation"):
+            settings.one_of(key, (False,), False)
+        label_key = "checkpoint_format" if "checkpoint_format" in settings else "format"
+        return cls(
+            group_size=settings.count("group_size", -1, least=-1),
+            symmetric=settings.flag("sym", default=True),
+            act_order=settings.flag("desc_act") and not settings.flag("static_groups"),
+            version=1 if settings.one_of(label_key, ("gptq", "gptq_v2"), "gptq") == "gptq" else 2,
+        )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ("gptq",)
+
+    def matrix(self, checkpoint: Checkpoint, module: Module) -> StoredMatrix | None:
+        if not (qweight := checkpoint.get(f"{module.name}.qweight")):
+            return None
+        bits = stored_bits(qweight, 0, module.columns)
+        qweight.expect(["I32"], (words_for(module.columns, bits), module.rows))
+        scales = checkpoint[f"{module.name}.scales"]
+        groups = scales.shape[0] if scales.shape else 0
+        scales.expect(FLOATS, (groups, module.rows))
+        layout = integer_layout(module, bits, scales, groups, [self.group_size])
+
+        qzeros = checkpoint.get(f"{module.name}.qzeros")
+        shape = (groups, words_for(module.rows, bits))
+        # auto-gptq drops the zero points of rows past a multiple of 32, and so all of a router's.
+        if self.symmetric and (qzeros is None or (module.rows % 32 and qzeros.shape != shape)):
+            qzeros = None
+        else:
+            qzeros = checkpoint[f"{module.name}.qzeros"].expect(["I32"], shape)
+        if group_index := checkpoint.get(f"{module.name}.g_idx"):
+            group_index.expect(["I32", "I64"], (module.columns,))
+        return GptqMatrix(module, layout, bits, group_index, self.act_order, qweight, scales, qzeros, self.version)
+
+    def corrected(self, samples: Callable[[Self], Sequence[StoredMatrix]]) -> Self:
+        matrices = [each for each in samples(self) if isinstance(each, GptqMatrix)]
+        right = self
+        if not self.act_order and any(m.group_index and (m.group_index.read().diff() < 0).any() for m in matrices):
+            right = replace(right, act_order=True)
+        other = 3 - self.version
+        with_zeros = [each for each in matrices if each.qzeros]
+        if with_zeros and all(_is_centred(replace(m, version=other)) and not _is_centred(m) for m in with_zeros):
+            _log.warning(f"The checkpoint is labelled GPTQ v{self.version}, but its zero points are v{other}'s.")
+            right = replace(right, version=other)
+        return right
+
+
+def _is_centred(matrix: GptqMatrix) -> bool:
+    """Read as the wrong version, every weight is off by one step.
+
+    Symmetric zero points show that for certain. Otherwise it shows at 4 bits, since trained weights average zero to
+    well within a step there.
+    """
+    codes, scales, zeros = matrix.read_parts(range(min(matrix.layout.rows, _SAMPLED_ROWS)), torch.device("cpu"))
+    if zeros.min() == zeros.max() or matrix.bits == 8:
+        return torch.equal(zeros, midpoints(scales, matrix.bits))
+    row_offsets = codes[:, : matrix.layout.columns].float().mean(dim=1) - zeros.float().mean(dim=1)
+    return bool(row_offsets.median().abs() < 0.25)

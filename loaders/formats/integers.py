@@ -1,0 +1,97 @@
+"""What the grouped-integer formats share."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from qkernels import WHOLE_ROW, Groups, QuantizedKind, QuantizedWeight, WeightLayout, pack_nibbles
+
+from ..stored import MISMATCH, StoredTensor
+from .format import Module, StoredMatrix
+
+
+@dataclass(frozen=True)
+class IntegerMatrix(StoredMatrix):
+    # Codes are never widened to floats, and a band of a transposed tensor costs one read for each of its rows.
+    band_values: ClassVar[int] = 1 << 23
+
+    bits: int
+    group_index: StoredTensor | None  # the group of each column
+    act_order: bool
+
+    @abstractmethod
+    def read_parts(self, rows: range, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """Return uint8 codes [rows, columns or more], scales [rows, groups] and uint8 zero points [rows, groups]."""
+
+    def read_rows(self, rows: range, device: torch.device) -> QuantizedWeight:
+        codes, scales, zeros = self.read_parts(rows, device)
+        order = self.column_order()
+        codes = codes.index_select(1, order.to(device)) if self.is_reordered else codes[:, : len(order)]
+        codes = pack_nibbles(codes) if self.bits == 4 else codes
+        return QuantizedWeight(_kind(self.bits), len(order), self.layout.groups, codes, scales, zeros)
+
+    @property
+    def is_reordered(self) -> bool:
+        return self.act_order and self.group_index is not None and self.layout.groups != Groups()
+
+    def column_order(self) -> Tensor:
+        order = super().column_order()
+        if self.group_index is None or self.layout.groups == Groups():
+            return order
+        assert isinstance(self.layout.groups, Groups)
+        regular, groups = self.layout.groups.of(order), self.group_index.read()
+        if self.is_reordered:
+            groups, order = groups.sort(stable=True)
+        if not (groups == regular).all():
+            hint = MISMATCH if self.is_reordered else 'If the model has act-order, set "desc_act": true in its config.'
+            raise self.group_index.error(f"does not describe groups of {self.layout.groups.size} columns", hint)
+        return order
+
+
+def integer_layout(module: Module, bits: int, scales: StoredTensor, count: int, sizes: Iterable[int]) -> WeightLayout:
+    """A matrix may have other groups than the config's `sizes`, so their `count` decides."""
+    fitting = [size for size in (*sizes, module.columns // max(count, 1)) if size > 0]
+    size = next((size for size in fitting if math.ceil(module.columns / size) == count), None)
+    if size is None or (size not in sizes and module.columns % size):
+        raise scales.error(f"has {count} groups, which does not fit {module.columns} columns", MISMATCH)
+    return WeightLayout(
+        _kind(bits), module.rows, module.columns, scales.dtype, Groups(size if count > 1 else WHOLE_ROW)
+    )
+
+
+def stored_bits(packed: StoredTensor, axis: int, length: int) -> int:
+    """A matrix may have other bits than the config says, so the words that hold `length` codes decide."""
+    for bits in (4, 8):
+        if len(packed.shape) == 2 and packed.shape[axis] == words_for(length, bits):
+            return bits
+    raise packed.error(f"has shape {list(packed.shape)}, which does not hold {length} codes of 4 or 8 bits", MISMATCH)
+
+
+def words_for(codes: int, bits: int) -> int:
+    return math.ceil(codes * bits / 32)
+
+
+def words_around(codes: range, bits: int) -> tuple[range, slice]:
+    """Return the words that hold these codes, and where the codes are among all that those words hold."""
+    first, skipped = divmod(codes.start, 32 // bits)
+    return range(first, words_for(codes.stop, bits)), slice(skipped, skipped + len(codes))
+
+
+def unpack_words(words: Tensor, bits: int) -> Tensor:
+    """Unpack int32 along the last axis into uint8, lowest bits first."""
+    fields = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
+    return fields if bits == 8 else torch.stack([fields & 0xF, fields >> 4], dim=2).flatten(1)
+
+
+def midpoints(like: Tensor, bits: int) -> Tensor:
+    """The zero points of a symmetric scheme."""
+    return torch.full_like(like, 1 << (bits - 1), dtype=torch.uint8)
+
+
+def _kind(bits: int) -> QuantizedKind:
+    return "int4" if bits == 4 else "int8"

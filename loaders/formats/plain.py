@@ -1,0 +1,66 @@
+"""Unquantized matrices, and changing a matrix's kind as it is read."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from qkernels import (
+    NF4_BLOCK,
+    DenseWeight,
+    Groups,
+    Weight,
+    WeightKind,
+    WeightLayout,
+    nf4_groups,
+    quantize_fp8,
+    quantize_nf4,
+)
+
+from ..checkpoint import Checkpoint
+from ..stored import FLOATS, StoredTensor
+from .format import Module, StoredMatrix
+
+
+@dataclass(frozen=True)
+class PlainMatrix(StoredMatrix):
+    """Floats, quantized on the way to the kind of `layout`. Scales are taken over whole rows, whatever is cut later."""
+
+    values: StoredTensor
+
+    @classmethod
+    def open(cls, checkpoint: Checkpoint, module: Module) -> "PlainMatrix":
+        values = checkpoint[f"{module.name}.weight"].expect(FLOATS, (module.rows, module.columns))
+        return cls(module, WeightLayout("dense", module.rows, module.columns, values.dtype), values)
+
+    def quantized(self, kind: WeightKind) -> "PlainMatrix":
+        if kind == "fp8":
+            return replace(self, layout=replace(self.layout, kind=kind, dtype=torch.float32))
+        groups = nf4_groups(self.layout.columns, NF4_BLOCK) if kind == "nf4" else Groups()
+        return replace(self, layout=replace(self.layout, kind=kind, groups=groups))
+
+    def read_rows(self, rows: range, device: torch.device) -> Weight:
+        if self.layout.kind != "nf4":
+            values = self.values.read_rows(rows).to(device)
+            return quantize_fp8(values) if self.layout.kind == "fp8" else DenseWeight(values)
+        # NF4's blocks run on across rows, so whole ones begin only every few rows.
+        period = NF4_BLOCK // nf4_groups(self.layout.columns, NF4_BLOCK).size
+        first, stop = rows.start - rows.start % period, min(rows.stop + -rows.stop % period, self.layout.rows)
+        weight = quantize_nf4(self.values.read_rows(range(first, stop)).to(device))
+        return weight.cut_rows(slice(rows.start - first, rows.stop - first))
+
+
+@dataclass(frozen=True)
+class DecodedMatrix(StoredMatrix):
+    """A quantized matrix that is needed dense, with its columns in their true order."""
+
+    source: StoredMatrix
+
+    @classmethod
+    def of(cls, source: StoredMatrix) -> "DecodedMatrix":
+        return cls(
+            source.module, WeightLayout("dense", source.layout.rows, source.layout.columns, torch.float32), source
+        )
+
+    def read_rows(self, rows: range, device: torch.device) -> Weight:
+        values = self.source.read_rows(rows, device).decode()
+        return DenseWeight(values[:, self.source.column_order().argsort().to(device)])

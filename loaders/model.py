@@ -1,0 +1,132 @@
+"""A checkpoint seen through its config: the matrix or vector that holds each part of the decoder."""
+
+import itertools
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .checkpoint import Checkpoint
+from .errors import QinferError
+from .families import Part
+from .formats import Format, Module, PlainMatrix, StoredMatrix
+from .spec import ModelSpec
+from .stored import FLOATS, StoredTensor
+
+_log = logging.getLogger("qinfer")
+
+# The main tensor of a linear module, in any format.
+_MAIN_TENSORS = ("weight", "qweight", "weight_packed", "q_weight")
+
+
+@dataclass(frozen=True, slots=True)
+class StoredPart:
+    """A part is some rows of its matrix, or all of them if that fuses nothing."""
+
+    matrix: StoredMatrix
+    first_row: int
+
+
+class StoredModel:
+    """Making one reads headers, and a few values where they tell more than the config does."""
+
+    def __init__(self, spec: ModelSpec, folder: Path) -> None:
+        self.spec = spec
+        self._checkpoint = Checkpoint(folder)
+        self._format = spec.format and spec.format.corrected(self._samples)
+        # Each rank asks for each part, and a model with experts has thousands.
+        self._matrices: dict[str, StoredMatrix] = {}
+
+        family, has_head = spec.family, self._holds(spec.family.head)
+        only_head = spec.tied_head and has_head and not self._holds(family.embedding)
+        self.embedding = self._table(family.head if only_head else family.embedding)
+        self.head = self._table(family.head) if has_head or not spec.tied_head else None
+        if spec.tied_head and self.head:
+            if only_head or _are_equal(self.embedding, self.head):
+                self.head = None
+            else:
+                _log.warning("The config ties the head to the embedding, but another is stored. That one is used.")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What the config says, or else what the final norm has."""
+        dtype = self.spec.dtype or self.vector(f"{self.spec.family.final_norm}.weight", self.spec.hidden_size).dtype
+        return torch.float32 if dtype == torch.float64 else dtype
+
+    def part(self, layer: int, part: Part, expert: int | None) -> StoredPart:
+        module, first_row = self._module(layer, part, expert)
+        return StoredPart(self._matrix(module), first_row)
+
+    def router(self, layer: int, experts: int) -> StoredMatrix:
+        name = self._first_held(self.spec.family.layer.format(layer) + name for name in self.spec.family.routers)
+        return self._matrix(Module(name, (experts,), self.spec.hidden_size))
+
+    def vector(self, name: str, length: int) -> StoredTensor:
+        return self._checkpoint[name].expect(FLOATS, (length,))
+
+    def bias(self, module: Module) -> StoredTensor:
+        return self.vector(f"{module.name}.bias", module.rows)
+
+    def has_bias(self, module: Module) -> bool:
+        return f"{module.name}.bias" in self._checkpoint
+
+    def _table(self, name: str) -> StoredMatrix:
+        return self._matrix(Module(name, (self.spec.vocab_size,), self.spec.hidden_size))
+
+    def _module(self, layer: int, part: Part, expert: int | None) -> tuple[Module, int]:
+        family = self.spec.family
+        linears = family.linears if expert is None else family.expert_linears
+        prefix = family.layer.format(layer)
+        candidates = {prefix + name.format(expert): parts for name, parts in linears.items() if part in parts}
+        name = self._first_held(candidates)
+        heights = tuple(self.spec.shape_of(each, layer)[0] for each in candidates[name])
+        return Module(name, heights, self.spec.shape_of(part, layer)[1]), sum(heights[: candidates[name].index(part)])
+
+    def _first_held(self, modules: Iterable[str]) -> str:
+        """If none is stored, the first is the one to miss."""
+        names = list(modules)
+        return next(filter(self._holds, names), names[0])
+
+    def _holds(self, module: str) -> bool:
+        return any(f"{module}.{suffix}" in self._checkpoint for suffix in _MAIN_TENSORS)
+
+    def _matrix(self, module: Module) -> StoredMatrix:
+        if module.name not in self._matrices:
+            quantized = self._format.matrix(self._checkpoint, module) if self._format else None
+            self._matrices[module.name] = quantized or self._plain(module)
+        return self._matrices[module.name]
+
+    def _plain(self, module: Module) -> PlainMatrix:
+        folder = self._checkpoint.folder
+        if f"{module.name}.q_weight" in self._checkpoint:
+            raise QinferError(
+                f"{folder} is quantized as EXL2, which qinfer does not read. Use the model's 16-bit checkpoint with "
+                "--quant, or a GPTQ or AWQ one."
+            )
+        for suffix in ("qweight", "weight_packed", "weight.absmax", "weight_scale", "weight_scale_inv"):
+            if self._format is None and f"{module.name}.{suffix}" in self._checkpoint:
+                raise QinferError(
+                    f"{folder} has the quantized tensor {module.name}.{suffix}, but no settings that say how to read "
+                    'it. Restore "quantization_config" in config.json, or quantize_config.json.'
+                )
+        return PlainMatrix.open(self._checkpoint, module)
+
+    def _samples(self, stored_as: Format) -> list[StoredMatrix]:
+        last = len(self.spec.layers) - 1
+        parts: tuple[Part, ...] = ("query", "out", "down")
+        modules = (
+            self._module(layer, part, 0 if part == "down" and self.spec.layers[layer].experts else None)[0]
+            for layer, part in itertools.product({0, last // 2, last}, parts)
+        )
+        return [matrix for module in modules if (matrix := stored_as.matrix(self._checkpoint, module))]
+
+
+def _are_equal(first: StoredMatrix, second: StoredMatrix) -> bool:
+    if not (isinstance(first, PlainMatrix) and isinstance(second, PlainMatrix)):
+        return False
+    return all(
+        torch.equal(first.values.read_rows(band).float(), second.values.read_rows(band).float())
+        for band in first.bands(range(first.layout.rows))
+    )

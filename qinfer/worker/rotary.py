@@ -1,0 +1,27 @@
+"""RoPE's cosines and sines for one step."""
+
+import torch
+from torch import Tensor
+
+from ..loaders import Rope
+
+
+class Rotary:
+    def __init__(self, rope: Rope, device: torch.device) -> None:
+        self._rope = rope
+        self._frequencies = torch.tensor(rope.frequencies, device=device)
+        self._long_frequencies = torch.tensor(rope.long_frequencies or rope.frequencies, device=device)
+        # A base that is s ** (n / (n - 1)) times as large slows the first wave not at all, and the last s times.
+        self._growth_exponents = torch.linspace(0, -1, len(rope.frequencies), device=device)
+
+    def factors(self, positions: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """`lengths` has, for each token, the sequence length that picks its frequencies."""
+        rope, frequencies = self._rope, self._frequencies
+        if rope.long_after is not None:
+            excess = (lengths[:, None] - rope.long_after).clamp(min=0)
+            if rope.growth is None:
+                frequencies = torch.where(excess > 0, self._long_frequencies, frequencies)
+            else:
+                frequencies = frequencies * (1 + rope.growth * excess / rope.long_after) ** self._growth_exponents
+        angles = positions[:, None] * frequencies
+        return angles.cos() * rope.amplitude, angles.sin() * rope.amplitude

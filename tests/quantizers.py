@@ -1,0 +1,168 @@
+"""Quantized copies of the tiny models. Each format's own tool packs the tensors and says what they stand for.
+
+A quantizer takes a weight and returns its stored tensors, by suffix, and its decoded value.
+"""
+
+import importlib
+import importlib.util
+import math
+import sys
+import types
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.models import edited_copy, nf4_round_trip
+
+
+def quantized_copy(source, target, settings, quantizer, chosen=lambda name: "_proj." in name or ".experts." in name):
+    """Return the quantized folder, and a float32 one for transformers. `quantizer` is given the name too."""
+    decoded = {}
+
+    def quantize(tensors):
+        torch.manual_seed(0)
+        for name in [name for name in tensors if name.endswith(".weight") and chosen(name)]:
+            stored, decoded[name] = quantizer(name, tensors.pop(name).float())
+            for suffix, tensor in stored.items():
+                tensors.setdefault(name.removesuffix("weight") + suffix, tensor.contiguous())
+
+    quantized = edited_copy(source, target / "quantized", {"quantization_config": settings}, quantize)
+    contiguous = {name: value.contiguous() for name, value in decoded.items()}
+    return quantized, edited_copy(source, target / "decoded", tensors=lambda tensors: tensors.update(contiguous))
+
+
+def round_to_grid(weight, bits, group_size, symmetric, act_order=False):
+    """Plain rounding. Returns unsigned codes, float16 scales, zero points and each column's group."""
+    columns, top = weight.shape[1], 2**bits - 1
+    groups = torch.arange(columns) // (group_size if group_size > 0 else columns)
+    groups = groups[torch.randperm(columns)] if act_order else groups
+    members = [weight[:, groups == group] for group in range(int(groups.max()) + 1)]
+    low = torch.stack([each.amin(1) for each in members], dim=1).clamp(max=0)
+    high = torch.stack([each.amax(1) for each in members], dim=1).clamp(min=0)
+    scales = ((2 * torch.maximum(high, -low) if symmetric else high - low) / top).half().float()
+    zeros = torch.full_like(low, 2 ** (bits - 1)) if symmetric else (-low / scales).round().clamp(1, top)
+    codes = ((weight / scales[:, groups]).round() + zeros[:, groups]).clamp(0, top)
+    return SimpleNamespace(codes=codes, scales=scales, zeros=zeros, groups=groups)
+
+
+def values_of(grid):
+    return (grid.codes - grid.zeros[:, grid.groups]) * grid.scales[:, grid.groups]
+
+
+def auto_gptq_pack(grid, bits):
+    if not (found := importlib.util.find_spec("auto_gptq")):
+        pytest.skip("needs auto-gptq: pip install --no-deps auto-gptq==0.7.1")
+    if "auto_gptq" not in sys.modules:
+        # Its __init__ fails beside transformers 5, but its layers work.
+        sys.modules["auto_gptq"] = types.ModuleType("auto_gptq")
+        sys.modules["auto_gptq"].__path__, sys.modules["auto_gptq"].__spec__ = found.submodule_search_locations, found
+    rows, columns = grid.codes.shape
+    linear = torch.nn.Linear(columns, rows, bias=False)
+    linear.weight.data = values_of(grid)
+    layer = importlib.import_module("auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear(
+        bits, int((grid.groups == 0).sum()), columns, rows, bias=False, weight_dtype=torch.float32
+    )
+    layer.pack(linear, grid.scales.clone(), grid.zeros.clone(), grid.groups.int())
+    stored = {"qweight": layer.qweight, "qzeros": layer.qzeros, "scales": layer.scales.half(), "g_idx": layer.g_idx}
+    return stored | {"bias": torch.zeros(rows).half()}
+
+
+def pack_words(fields, bits):
+    """Along the last axis, lowest bits first."""
+    per_word = 32 // bits
+    fields = torch.nn.functional.pad(fields.long(), (0, -fields.shape[-1] % per_word)).unflatten(-1, (-1, per_word))
+    return (fields << bits * torch.arange(per_word)).sum(-1).to(torch.int32)
+
+
+def gptqmodel_pack(grid, bits, version):
+    """As GPTQModel does: v2 is the plain zero points, and v1 takes ones off whole words."""
+    ones = 0 if version == 2 else int(pack_words(torch.ones(32 // bits), bits))
+    return {
+        "qweight": pack_words(grid.codes, bits).T,
+        "qzeros": pack_words(grid.zeros.T, bits) - ones,
+        "scales": grid.scales.T.half(),
+        "g_idx": grid.groups.int(),
+    }
+
+
+def gptq(bits=4, group_size=32, symmetric=False, act_order=False, version=None):
+    """With no version, auto-gptq packs."""
+
+    def quantize(name, weight):
+        grid = round_to_grid(weight, bits, group_size, symmetric, act_order)
+        return gptqmodel_pack(grid, bits, version) if version else auto_gptq_pack(grid, bits), values_of(grid)
+
+    settings = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "sym": symmetric, "desc_act": act_order}
+    return settings | ({"checkpoint_format": "gptq_v2"} if version == 2 else {}), quantize
+
+
+def awq(group_size):
+    def pack(fields):
+        return pack_words(fields.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1), 4)
+
+    def quantize(name, weight):
+        grid = round_to_grid(weight, 4, group_size, symmetric=False)
+        return {"qweight": pack(grid.codes), "qzeros": pack(grid.zeros), "scales": grid.scales.T.half()}, values_of(
+            grid
+        )
+
+    return {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "gemm"}, quantize
+
+
+def bitsandbytes(nested=False, block=64, storage=torch.uint8):
+    import bitsandbytes.functional as bnb
+
+    def quantize(name, weight):
+        options = {"blocksize": block, "quant_type": "nf4", "compress_statistics": nested, "quant_storage": storage}
+        codes, state = bnb.quantize_4bit(weight, **options)
+        stored = {f"weight.{key}": value.clone() for key, value in state.as_dict(packed=True).items()}
+        if not nested and block == 64:
+            return stored | {"weight": codes}, nf4_round_trip(weight)
+        state.shape = (1, weight.numel())  # see nf4_round_trip
+        return stored | {"weight": codes}, bnb.dequantize_4bit(codes, state).view(weight.shape)
+
+    return {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, quantize
+
+
+def fp8(block):
+    """`block(name, weight)` gives the heights of the runs of rows that share scales, and a group's width."""
+
+    def quantize(name, weight):
+        heights, width = block(name, weight)
+        scales = torch.tensor([[x.abs().max() / 448 for x in run.split(width, 1)] for run in weight.split(heights)])
+        runs = torch.tensor([len(run) for run in weight.split(heights)])
+        spread = scales.repeat_interleave(runs, dim=0).repeat_interleave(width, dim=1)[:, : weight.shape[1]]
+        codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+        scale = {"weight_scale_inv": scales} if width < math.prod(weight.shape) else {"weight_scale": scales.squeeze()}
+        return {"weight": codes, **scale, "input_scale": torch.ones(())}, codes.float() * spread
+
+    return quantize
+
+
+def compressed_tensors(layout, bits, group_size, symmetric, act_order=False):
+    pytest.importorskip("compressed_tensors", reason="pip install --no-deps compressed-tensors==0.20.1 loguru")
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+
+    weights = {"num_bits": bits, "type": "int", "symmetric": symmetric}
+    weights |= {"strategy": "group", "group_size": group_size} if group_size > 0 else {"strategy": "channel"}
+    scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**weights))
+    compressor = BaseCompressor.get_value_from_registry(layout)
+
+    def quantize(name, weight):
+        grid = round_to_grid(weight, bits, group_size, symmetric, act_order)
+        # It packs columns where they lie, so an act-order matrix is given to it as codes with a scale of 1.
+        zeros = (grid.zeros - 2 ** (bits - 1)).to(torch.int8)
+        state = {"weight": values_of(grid), "weight_scale": grid.scales, "weight_zero_point": zeros}
+        if act_order:
+            ones = torch.ones_like(grid.scales)
+            stored = compressor.compress(
+                {**state, "weight": grid.codes - 2 ** (bits - 1), "weight_scale": ones}, scheme
+            )
+            return stored | {"weight_scale": grid.scales, "weight_g_idx": grid.groups.int()}, values_of(grid)
+        stored = compressor.compress(state, scheme)
+        return stored, compressor.decompress(stored, scheme)["weight"]
+
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}, quantize

@@ -1,0 +1,100 @@
+"""A model's ranks as threads of this process, with the product's own loader, scheduler and decoder.
+
+Worker processes take seconds to start. This takes none, so every format and family can meet every rank count.
+"""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from qinfer.loaders import StoredModel, find_model, load_weights, read_spec
+from qinfer.messages import Limits, Load
+from qinfer.options import parse_options
+from qinfer.paging import pages_for
+from qinfer.placement import Placement
+from qinfer.plan import make_plan
+from qinfer.worker.batch import pack_batch
+from qinfer.worker.decoder import Decoder
+from qinfer.worker.scheduler import Scheduler, Sequence
+from qkernels import load_backend
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def plans_of(folder, dtype=torch.float32, **options):
+    folder = find_model(str(folder)).folder
+    model = StoredModel(read_spec(folder), folder)
+    return model.spec, make_plan(model, parse_options(folder, **options), dtype)
+
+
+class Meeting:
+    """Ranks take turns between collectives, since Triton's interpreter is not safe in threads."""
+
+    def __init__(self, ranks):
+        self.turn, self._barrier, self._shares = threading.Lock(), threading.Barrier(ranks), [None] * ranks
+
+    def exchange(self, rank, share):
+        self._shares[rank] = share
+        self.turn.release()
+        try:
+            self._barrier.wait()
+            shares = list(self._shares)
+            self._barrier.wait()
+        finally:
+            self.turn.acquire()
+        return shares
+
+    def abandon(self):
+        self._barrier.abort()
+
+
+class ThreadGroup:
+    def __init__(self, meeting, rank):
+        self._exchange = lambda share: meeting.exchange(rank, share)
+
+    def sum(self, partial):
+        return torch.stack(self._exchange(partial)).float().sum(0)
+
+    def join_columns(self, own, widths):
+        return torch.cat(self._exchange(own), dim=1)
+
+
+def logits_of(folder, token_ids, ranks=1, backend="torch", decoded=0, dtype=torch.float32, **options):
+    """Prefill in chunks, then feed the last `decoded` tokens one at a time. Returns the logits of every position."""
+    spec, plans = plans_of(folder, dtype, tensor_parallel_size=ranks, **options)
+    placement, kernels, meeting = Placement((DEVICE,) * ranks, backend, dtype, 1), load_backend(backend), Meeting(ranks)
+    limits = Limits({window: pages_for(len(token_ids), window) for window in spec.windows}, 37, 1)
+
+    def run(rank):
+        plan = plans[rank]
+        weights = load_weights(plan.cuts, kernels, DEVICE, lambda done: None)
+        assert weights.nbytes == plan.weight_bytes
+        pages = [limits.pages[layer.window] for layer in spec.layers]
+        caches = [layout.empty(count, DEVICE) for layout, count in zip(plan.caches, pages, strict=True)]
+        load = Load(rank, spec, placement, plan, tuple(each.shard.vocabulary for each in plans))
+        decoder, scheduler = (
+            Decoder(load, weights, caches, kernels, ThreadGroup(meeting, rank)),
+            Scheduler(limits, spec.rope_switches),
+        )
+        sequence, rows = Sequence(0, list(token_ids[: len(token_ids) - decoded]), wants_all_logits=True), []
+        scheduler.add(sequence)
+        while sequence.reported < len(token_ids):
+            if sequence.reported == len(sequence.tokens):
+                sequence.tokens.append(token_ids[sequence.reported])
+            rows.append(decoder.forward(*pack_batch([chunk for _, chunk in scheduler.next_step()], spec.windows)))
+        return torch.cat([each for each in rows if each is not None]).float().cpu()
+
+    def run_in_turn(rank):
+        with meeting.turn, torch.inference_mode():
+            try:
+                return run(rank)
+            except threading.BrokenBarrierError:
+                return None  # another rank has the error to show
+            except BaseException:
+                meeting.abandon()
+                raise
+
+    with ThreadPoolExecutor(ranks) as threads:
+        first, *_ = threads.map(run_in_turn, range(ranks))
+    return first
