@@ -17,11 +17,9 @@ _JSON_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "specia
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer
-
         with _readable_copy(folder) as readable:
             try:
-                self.inner = AutoTokenizer.from_pretrained(readable, trust_remote_code=False, local_files_only=True)
+                self.inner = _load(readable)
             # The tokenizers library raises plain Exception.
             except Exception as error:
                 raise QinferError(
@@ -71,6 +69,18 @@ class Tokenizer:
             raise QinferError(
                 f"The chat template failed ({first_line(error)}). Check the messages, or pass plain text (--raw)."
             ) from None
+
+
+def _load(folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    # It refuses a class in the model's own code, and a config.json that it finds odd. tokenizer.json needs neither.
+    except Exception:
+        if not (folder / "tokenizer.json").exists():
+            raise
+        return PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
 
 
 def _text_of(content: Any) -> str | None:

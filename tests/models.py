@@ -201,13 +201,17 @@ def relative_error(actual, expected):
 
 
 def edited_copy(source, target, config=None, tensors=None):
-    """Copy a model, with config keys replaced, and with `tensors(dict)` applied to its one weight file."""
-    shutil.copytree(source, target)
+    """Copy a model, with config keys replaced, and with `tensors(dict)` applied to its weights, now in one file."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("model*") if tensors else None)
     if config:
         path = target / "config.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | config))
     if tensors:
-        stored = load_file(source / "model.safetensors")
+        stored = stored_tensors(source)
         tensors(stored)
         save_file(stored, target / "model.safetensors")
     return target
+
+
+def stored_tensors(folder):
+    return {name: tensor for path in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(path).items()}

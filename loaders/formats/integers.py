@@ -55,9 +55,11 @@ class IntegerMatrix(StoredMatrix):
 
 def integer_layout(module: Module, bits: int, scales: StoredTensor, count: int, sizes: Iterable[int]) -> WeightLayout:
     """A matrix may have other groups than the config's `sizes`, so their `count` decides."""
-    fitting = [size for size in (*sizes, module.columns // max(count, 1)) if size > 0]
-    size = next((size for size in fitting if math.ceil(module.columns / size) == count), None)
-    if size is None or (size not in sizes and module.columns % size):
+    candidates = [*sizes, *(1 << power for power in range(3, 16))]
+    if count and not module.columns % count:
+        candidates.append(module.columns // count)
+    size = next((size for size in candidates if size > 0 and math.ceil(module.columns / size) == count), None)
+    if size is None:
         raise scales.error(f"has {count} groups, which does not fit {module.columns} columns", MISMATCH)
     return WeightLayout(
         _kind(bits), module.rows, module.columns, scales.dtype, Groups(size if count > 1 else WHOLE_ROW)

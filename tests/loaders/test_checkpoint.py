@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from qinfer import LLM, QinferError
-from qinfer.loaders import Checkpoint
+from qinfer.loaders.checkpoint import Checkpoint
 from tests.models import edited_copy
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -27,9 +27,22 @@ def test_a_bad_tensor_is_named(tiny, tmp_path, edit, words):
         LLM(edited_copy(tiny("phi3"), tmp_path / "model", tensors=edit))
 
 
-def test_absurd_sizes_are_refused_before_anything_is_sized_by_them(tiny, tmp_path):
-    with pytest.raises(QinferError, match=r"model\.layers\.2\..* is missing"):
-        LLM(edited_copy(tiny("phi3"), tmp_path / "model", {"num_hidden_layers": 10**12}))
+@pytest.mark.parametrize(
+    ("key", "size", "words"),
+    [
+        ("num_hidden_layers", 10**12, "num_hidden_layers"),
+        ("num_hidden_layers", 1000, r"model\.layers\.2\..* is missing"),
+        ("num_local_experts", 10**9, "num_local_experts"),
+        ("num_experts_per_tok", 6, "num_experts_per_tok"),
+        ("max_position_embeddings", 10**30, "max_position_embeddings"),
+        ("vocab_size", 2 * 10**9, "embed_tokens.*has shape"),
+        ("intermediate_size", 2 * 10**9, "has shape"),
+        ("hidden_size", 2 * 10**9, "head_dim"),
+    ],
+)
+def test_absurd_sizes_are_refused_before_anything_is_sized_by_them(tiny, tmp_path, key, size, words):
+    with pytest.raises(QinferError, match=words):
+        LLM(edited_copy(tiny("mixtral"), tmp_path / "model", {key: size}))
 
 
 @pytest.mark.parametrize(
@@ -49,6 +62,9 @@ def test_a_short_file_is_named(tiny, tmp_path, kept_bytes, words):
         ("[]", "damaged"),
         ('{"a": {"dtype": "F16", "shape": [2], "data_offsets": [4, 0]}}', "damaged"),
         ('{"a": {"dtype": "F16", "shape": [3], "data_offsets": [0, 4]}}', "Tensor a.*does not match its shape"),
+        ('{"a": {"dtype": "I32", "shape": [1e9], "data_offsets": [0, 4]}}', "damaged"),
+        ('{"a": {"dtype": "F16", "shape": [1], "data_offsets": [0, 2]}}', "2 bytes more than its header"),
+        (json.dumps({n: {"dtype": "F32", "shape": [], "data_offsets": [0, 4]} for n in "ab"}), "does not begin"),
     ],
 )
 def test_a_damaged_header_is_refused(tmp_path, header, words):
@@ -73,7 +89,7 @@ def test_a_missing_shard_is_named(tiny, tmp_path):
 
 def test_only_indexed_files_are_read_and_without_an_index_all(tiny, tmp_path):
     folder = edited_copy(tiny("llama-ragged"), tmp_path / "model")
-    stray = shutil.copy(next(folder.glob("*.safetensors")), folder / "consolidated.safetensors")
+    stray = shutil.copy(next(folder.glob("*.safetensors")), folder / "copy.safetensors")
     (folder / "._model.safetensors").write_bytes(b"resource fork")
     assert DOWN in Checkpoint(folder)
     (folder / "model.safetensors.index.json").unlink()

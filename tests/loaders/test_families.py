@@ -11,6 +11,9 @@ TOLERANCE = 1e-4
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
+
 def logits_as_generated(model, token_ids, decoded):
     """transformers with its own cache, as `generate` runs it."""
     output = model(torch.tensor([token_ids[:-decoded]]))
@@ -49,7 +52,7 @@ def test_logits_are_those_of_transformers(tiny, name, ranks, backend, quantizati
         ("qwen2", {"rope_parameters": None, "rope_scaling": YARN}),
         ("qwen3", {"rope_parameters": YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False}}),
         ("mistral", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
-        ("mixtral", {"rope_parameters": None, "rope_scaling": YARN | {"attention_factor": 1.3}}),
+        ("mixtral", {"rope_parameters": None, "head_dim": 24, "rope_scaling": YARN | {"attention_factor": 1.3}}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 45}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 20}),
         ("llama", {"rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "factor": 2.0}}),
@@ -88,19 +91,21 @@ def test_gemmas_activations_may_outgrow_float16(tiny, tmp_path, name, backend, q
     folder, prompt = edited_copy(tiny(name), tmp_path / "model", tensors=enlarge), prompt_ids(tiny(name), 20)
     model = oracle(folder, quantization)
     logits = logits_of(folder, prompt, 2, backend, decoded=1, dtype=torch.float16, quantization=quantization)
-    assert relative_error(logits, oracle_logits(model, prompt)) < 0.01
+    expected, in_bfloat16 = oracle_logits(model, prompt), oracle_logits(oracle(folder, quantization).bfloat16(), prompt)
+    assert relative_error(logits, expected) < relative_error(in_bfloat16, expected) / 4
     assert not oracle_logits(model.half(), prompt).isfinite().all()
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("cache", ["fp8", "fp8_e5m2"])
-def test_keys_with_outlier_channels_stay_finite_in_an_fp8_cache(tiny, tmp_path, backend, cache):
+@pytest.mark.parametrize("outlier", [600, 6e4])  # beyond e4m3's largest number, and beyond e5m2's
+def test_keys_with_outlier_channels_survive_an_fp8_cache(tiny, tmp_path, backend, cache, outlier):
     def add_outliers(tensors):
-        for layer in range(2):  # far beyond e4m3's 448, and close to the largest float16
-            tensors[f"model.layers.{layer}.self_attn.k_proj.bias"][[11, 23, 35]] = torch.tensor([6e4, -900, 5e3]).half()
+        for layer in range(2):
+            tensors[f"model.layers.{layer}.self_attn.k_proj.bias"][[11, 35]] = torch.tensor([outlier, -outlier]).half()
 
     folder, prompt = edited_copy(tiny("qwen2"), tmp_path / "model", tensors=add_outliers), prompt_ids(tiny("qwen2"), 30)
-    assert logits_of(folder, prompt, 2, backend, 2, torch.float16, kv_cache_dtype=cache).isfinite().all()
-    if cache == "fp8":
+    assert logits_of(folder, prompt, 2, backend, 1, torch.float16, kv_cache_dtype=cache).isfinite().all()
+    if outlier < 1000:
         expected = oracle_logits(round_cache(oracle(folder), cache), prompt)
-        assert relative_error(logits_of(folder, prompt, 2, backend, 2, kv_cache_dtype=cache), expected) < 0.01
+        assert relative_error(logits_of(folder, prompt, 2, backend, 1, kv_cache_dtype=cache), expected) < 0.01

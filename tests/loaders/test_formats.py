@@ -54,7 +54,7 @@ FORMATS = {
     "gptq 8-bit act-order, fused": ("phi3", lambda: gptq(8, 96, symmetric=True, act_order=True)),
     "gptq act-order with biases": ("llama-ragged", lambda: gptq(group_size=16, act_order=True, version=2)),
     "gptq act-order experts": ("qwen3_moe", lambda: gptq(act_order=True)),
-    "gptq with real biases": ("qwen2", lambda: gptq(group_size=16)),
+    "gptq with real biases": ("qwen2", lambda: gptq(group_size=16, symmetric=True)),
     "gptq with groups wider than rows": ("gemma2", lambda: gptq(group_size=1024, act_order=True, version=1)),
     "gptq 8-bit v2": ("llama-ragged", lambda: gptq(8, 50, version=2)),
     "awq, fused": ("phi3", lambda: awq(32)),
@@ -86,7 +86,7 @@ def test_other_shapes_and_settings(tiny, tmp_path, case):
 
 
 def test_modules_may_differ_in_bits_and_groups_or_stay_in_16_bits(tiny, tmp_path):
-    (settings, usual), (_, finer) = gptq(act_order=True), gptq(8, 64, act_order=True)
+    (settings, usual), (_, finer) = gptq(act_order=True), gptq(8, 64, act_order=True, version=1)
 
     def chosen(name):
         return "lm_head" in name or ("_proj" in name and "k_proj" not in name and "0.mlp.gate" not in name)
@@ -116,7 +116,7 @@ def test_a_zero_point_of_0(tiny, tmp_path, version, rows):
         stored = quantizers.gptqmodel_pack(grid, 4, version) if version else quantizers.auto_gptq_pack(grid, 4)
         return stored, quantizers.values_of(grid)
 
-    assert_matches(*quantized_copy(tiny("mistral"), tmp_path, gptq(version=version)[0], quantize))
+    assert_matches(*quantized_copy(tiny("qwen3_moe"), tmp_path, gptq(version=version)[0], quantize))
 
 
 @pytest.mark.parametrize(("bits", "symmetric"), [(4, True), (8, True), (4, False)])

@@ -88,3 +88,19 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tin
     hub.files["config.json"] = (folder / "config.json").read_bytes()
     assert_one_error_line(qinfer_command("run", "owner/model", "-p", "Hi"), '"gpt2".*not supported')
     assert hub.fetched == {"config.json"}
+
+
+def test_a_quantizers_own_settings_file_is_fetched_and_a_wrong_quant_is_refused_before_the_weights(hub):
+    hub.files["quantize_config.json"] = b'{"bits": 4}'
+    assert_one_error_line(qinfer_command("run", "owner/model", "-p", "Hi", "--quant", "fp8"), "quantizing twice")
+    assert hub.fetched == {"config.json", "quantize_config.json"}
+
+
+@pytest.mark.parametrize(
+    ("removed", "added", "words"),
+    [("model.safetensors", "pytorch_model.bin", "pickles.*hf download"), ("config.json", "model.Q4_0.gguf", "GGUF")],
+)
+def test_pickles_and_other_formats_are_not_fetched(hub, removed, added, words):
+    hub.files[added] = hub.files.pop(removed)
+    assert_one_error_line(qinfer_command("run", "owner/model", "-p", "Hi"), words)
+    assert added not in hub.fetched

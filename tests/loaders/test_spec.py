@@ -26,31 +26,45 @@ def write(folder, **changes):
 
 def assert_agrees_with_transformers(folder):
     spec, config = read_spec(folder), transformers.AutoConfig.from_pretrained(folder)
-    assert (spec.kv_heads, spec.max_context) == (config.num_key_value_heads, config.max_position_embeddings)
+    stretch = config.rope_parameters["factor"] if config.rope_parameters["rope_type"] == "linear" else 1
+    assert (spec.kv_heads, spec.max_context) == (config.num_key_value_heads, config.max_position_embeddings * stretch)
     assert (spec.norm_eps, spec.tied_head, spec.dtype) == (
         config.rms_norm_eps,
         config.tie_word_embeddings,
         config.dtype,
     )
+    with torch.device("meta"):
+        layers = transformers.AutoModelForCausalLM.from_config(config).model.layers
     default = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding.compute_default_rope_parameters
     compute = ROPE_INIT_FUNCTIONS.get(config.rope_parameters["rope_type"], default)
-    for length in (1, 4096, 4097):
+    for ours, theirs in zip(spec.layers, layers, strict=True):
+        assert (spec.head_dim, spec.attention_scale) == (theirs.self_attn.head_dim, theirs.self_attn.scaling)
+        window = getattr(theirs.self_attn, "sliding_window", getattr(config, "sliding_window", None))
+        assert ours.window == (window if window and window < spec.max_context else None)
+        assert ("query" in spec.biased_parts) == any("bias" in name for name, _ in theirs.named_parameters())
+        if ours.experts:
+            assert (ours.experts.count, spec.hidden_size, ours.mlp_size) == theirs.mlp.experts.down_proj.shape
+    rope = spec.layers[0].rope
+    for length, ours in [(4096, rope.frequencies), (4097, rope.long_frequencies or rope.frequencies)]:
         frequencies, amplitude = compute(config, seq_len=length)
-        ours = torch.tensor(spec.rope.frequencies[spec.rope.regime(length)])
-        torch.testing.assert_close(ours, frequencies, rtol=1e-6, atol=0)
-        assert spec.rope.amplitude == pytest.approx(amplitude)
+        torch.testing.assert_close(torch.tensor(ours), frequencies, rtol=1e-6, atol=0)
+        assert rope.amplitude == pytest.approx(amplitude)
 
 
-@pytest.mark.parametrize("name", ["llama-3.1-70b", "llama-3.2-1b", "phi-3-medium-128k", "phi-3.5-mini"])
-def test_real_configs_are_read_as_transformers_reads_them(shared, name):
-    assert_agrees_with_transformers(shared / "configs" / name)
+def test_real_configs_are_read_as_transformers_reads_them(shared):
+    configs = sorted(shared.glob("configs/*/config.json"))
+    assert configs
+    for config in configs:
+        assert_agrees_with_transformers(config.parent)
 
 
 @pytest.mark.parametrize(
     "changes",
     [
         {},
-        {"model_type": "phi3"},
+        *({"model_type": name, "num_attention_heads": 32} for name in ("phi3", "mistral", "mixtral", "gemma2")),
+        *({"model_type": name, "num_attention_heads": 32} for name in ("qwen2", "qwen3", "qwen3_moe")),
+        {"model_type": "phi3", "max_position_embeddings": 8192, "rope_scaling": {"type": "yarn", **FACTORS}},
         {"rope_scaling": None, "head_dim": None, "torch_dtype": "float16", "rope_theta": 100000},
         {"rope_scaling": {"type": "linear", "factor": 4}},
         {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 5e5}, "dtype": "bfloat16"},
@@ -64,7 +78,7 @@ def test_defaults_and_spellings_are_those_of_transformers(tmp_path, changes):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_by_a_windows_editor_is_read(tmp_path, encoding):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG, indent=2), encoding=encoding, newline="\r\n")
-    assert read_spec(tmp_path).mlp_size == 96
+    assert read_spec(tmp_path).layers[0].mlp_size == 96
 
 
 @pytest.mark.parametrize(
@@ -82,7 +96,11 @@ def test_a_config_saved_by_a_windows_editor_is_read(tmp_path, encoding):
         ({"rope_scaling": {"rope_type": "novel"}}, '"rope_type" is "novel"'),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor.*8"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"already quantized \(awq\)"),
+        ({"is_causal": False}, "is_causal"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma2", "layer_types": ["chunked_attention"]}, "layer_types"),
+        ({"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
     ],
 )
 def test_what_cannot_be_run_is_refused_by_name(tmp_path, changes, words):
@@ -95,6 +113,21 @@ def test_a_damaged_config_is_named(tmp_path, content):
     (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(QinferError, match=r"config\.json"):
         read_spec(tmp_path)
+
+
+def test_the_callers_default_dtype_changes_nothing(tiny):
+    expected = read_spec(tiny("phi3"))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert read_spec(tiny("phi3")) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_yarn_extends_the_context_as_model_cards_say(tmp_path):
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    for context in (32768, 131072):
+        assert read_spec(write(tmp_path, max_position_embeddings=context, rope_scaling=scaling)).max_context == 131072
 
 
 def test_end_tokens_come_from_both_files(tmp_path):

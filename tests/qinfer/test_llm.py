@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -86,7 +87,25 @@ def test_chat_uses_the_template_and_adds_no_second_bos(llm):
     [output] = llm.chat(messages)
     assert output.prompt == "<s>[user] {{ 7 * 7 }}\n[assistant]"
     assert output.prompt_token_ids.count(1) == 1
-    assert len(llm.chat([messages, messages], GREEDY)) == 2
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": "{{ 7 * 7 }}"}]}]
+    assert [each.prompt for each in llm.chat([messages, in_parts], GREEDY)] == [output.prompt] * 2
+
+
+def test_default_sampling_is_the_models(llm):
+    assert llm.get_default_sampling_params() == SamplingParams()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_is_refused_and_leaves_the_workers_alone(llm):
+    def use_in_fork():
+        with llm, pytest.raises(QinferError, match="fork"):
+            llm.generate([1], use_tqdm=False)
+
+    fork = multiprocessing.get_context("fork").Process(target=use_in_fork, daemon=True)
+    fork.start()
+    fork.join(30)
+    assert fork.exitcode == 0
+    assert len(answer(llm, "Hi", max_tokens=1).token_ids) == 1
 
 
 def test_an_answer_ends_with_the_context(llm):
@@ -98,7 +117,7 @@ def test_an_answer_ends_with_the_context(llm):
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda llm: llm.generate([5] * 128), "128 tokens.*holds 128.*raise --max-model-len"),
+        (lambda llm: llm.generate([5] * 128), "128 tokens.*holds 128.*Raise --max-model-len"),
         (lambda llm: llm.logits([5] * 129), "129 tokens"),
         (lambda llm: llm.stream([5] * 200), "200 tokens"),
         (lambda llm: llm.generate([[]]), "empty"),
@@ -110,6 +129,7 @@ def test_an_answer_ends_with_the_context(llm):
         (lambda llm: llm.generate("Hi", {"temperature": 0}), "SamplingParams"),
         (lambda llm: llm.generate(["a", "b"], [GREEDY]), "list of 2"),
         (lambda llm: llm.chat(["Hi"]), "list of messages"),
+        (lambda llm: llm.chat([{"role": "user", "content": [{"type": "image_url"}]}]), "content must be text"),
         (lambda llm: llm.chat([{"role": "user", "content": "Hi"}], chat_template="{% if %}"), "template failed"),
     ],
 )
@@ -155,7 +175,8 @@ def test_overflow_is_an_error_rather_than_nonsense(tiny, tmp_path):
     ("options", "words"),
     [
         ({"tensor_parallel_size": 0}, "at least 1"),
-        ({"quantization": "awq"}, "one of.*fp8"),
+        ({"quantization": "int3"}, "one of.*fp8"),
+        ({"quantization": "awq"}, "is not quantized.*--quant nf4"),
         ({"dtype": torch.int8}, "dtype"),
         ({"max_model_len": 257}, "context of 256"),
         ({"gpu_memory_utilization": 90}, "at most 1"),

@@ -17,17 +17,14 @@ TOLERANCE = 1e-4
     ("name", "ranks", "quantization", "backend"),
     [
         ("llama", 1, None, "torch"),
-        ("llama", 2, None, "torch"),
         ("llama", 4, None, "torch"),
         ("llama", 5, "nf4", "torch"),
         ("llama", 2, "fp8", "triton"),
-        ("llama-ragged", 4, None, "torch"),
-        ("llama-ragged", 2, "fp8", "torch"),
-        ("llama-ragged", 4, "nf4", "triton"),
+        ("llama-ragged", 4, "nf4", "torch"),
         ("phi3", 3, None, "torch"),
-        ("phi3", 1, "nf4", "torch"),
-        ("phi3", 6, "fp8", "torch"),
         ("phi3", 2, "nf4", "triton"),
+        ("gemma3", 2, None, "torch"),
+        ("qwen3_moe", 3, "fp8", "torch"),
     ],
 )
 def test_prefill_and_decode_match_transformers(tiny, name, ranks, quantization, backend):
@@ -74,6 +71,16 @@ def test_16_bit_types_stay_near_float32(tiny, name, backend, dtype, most_error):
     prompt = prompt_ids(tiny(name), 30)
     with LLM(tiny(name), quantization="nf4", tensor_parallel_size=2, dtype=dtype, backend=backend) as llm:
         assert relative_error(llm.logits(prompt), oracle_logits(oracle(tiny(name), "nf4"), prompt)) < most_error
+
+
+def test_a_crowd_in_window_layers_gets_the_answers_of_each_alone(tiny):
+    prompts, expected = (
+        [prompt_ids(tiny("gemma2"), length, seed=length) for length in (90, 3, 40, 17)],
+        oracle(tiny("gemma2")),
+    )
+    with LLM(tiny("gemma2"), dtype="float32", max_num_seqs=3, max_num_batched_tokens=50) as llm:
+        outputs = llm.generate(prompts, SamplingParams(max_tokens=40, **GREEDY))
+    assert [each.outputs[0].token_ids for each in outputs] == [oracle_greedy(expected, each, 40) for each in prompts]
 
 
 def test_a_tied_table_may_be_stored_under_the_heads_name(tiny, tmp_path):

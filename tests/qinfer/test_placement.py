@@ -2,15 +2,15 @@ import pytest
 import torch
 
 from qinfer import QinferError
-from qinfer.hardware import Gpu, Machine
+from qinfer.hardware import Gpu, Machine, this_machine
 from qinfer.options import parse_options
 from qinfer.placement import place
 
 T4, L4, PASCAL = Gpu("T4", 15 << 30, (7, 5)), Gpu("L4", 22 << 30, (8, 9)), Gpu("P40", 24 << 30, (6, 1))
 
 
-def placed(*gpus, has_triton=True, **options):
-    return place(parse_options("model", **options), Machine(gpus, 8, has_triton), torch.bfloat16)
+def placed(*gpus, has_triton=True, has_compiler=True, **options):
+    return place(parse_options("model", **options), Machine(gpus, 8, has_triton, has_compiler), torch.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,7 @@ def placed(*gpus, has_triton=True, **options):
         ([L4], {}, "triton", torch.bfloat16),
         ([L4], {"device": "cpu"}, "torch", torch.bfloat16),
         ([L4], {"has_triton": False}, "torch", torch.bfloat16),
+        ([L4], {"has_compiler": False}, "torch", torch.bfloat16),
         ([L4, T4], {}, "triton", torch.bfloat16),
         ([L4, T4], {"tensor_parallel_size": 2}, "triton", torch.float16),
         ([PASCAL], {}, "torch", torch.float16),
@@ -52,3 +53,10 @@ def test_ranks_share_cards_over_gloo_only_if_they_must(caplog):
 def test_what_the_machine_cannot_do_is_refused(gpus, options, words):
     with pytest.raises(QinferError, match=words):
         placed(*gpus, **options)
+
+
+def test_cards_are_listed_by_another_process(monkeypatch):
+    cards = torch.cuda.device_count()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards + 1)
+    monkeypatch.delattr(torch.cuda, "get_device_properties")
+    assert len(this_machine().gpus) == cards

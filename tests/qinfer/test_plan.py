@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qinfer.loaders import Checkpoint, find_model, read_spec
-from qinfer.options import parse_options
-from qinfer.plan import make_plan, shard_model, split
+from qinfer.loaders import read_spec
+from qinfer.plan import shard_model, split
+from tests.ranks import plans_of
 
 
 @given(size=st.integers(0, 2000), ranks=st.integers(1, 12), turn=st.integers(0, 80), unit=st.sampled_from([1, 8, 64]))
@@ -21,7 +21,8 @@ def test_a_split_covers_everything_once_in_near_equal_whole_units(size, ranks, t
 @given(kv_heads=st.integers(1, 10), group_size=st.integers(1, 8), ranks=st.integers(1, 12))
 def test_a_rank_holds_just_the_kv_heads_that_it_uses_and_an_even_share(tiny, kv_heads, group_size, ranks):
     heads = {"query_heads": kv_heads * group_size, "kv_heads": kv_heads}
-    spec = dataclasses.replace(read_spec(tiny("llama")), layer_count=ranks, **heads)
+    spec = read_spec(tiny("llama"))
+    spec = dataclasses.replace(spec, layers=spec.layers[:1] * ranks, **heads)
     for shard in shard_model(spec, ranks, 64):
         assert sum(len(layer.query_heads) for layer in shard.layers) == spec.query_heads
         for layer in shard.layers:
@@ -31,10 +32,10 @@ def test_a_rank_holds_just_the_kv_heads_that_it_uses_and_an_even_share(tiny, kv_
 @pytest.mark.parametrize("quantization", [None, "fp8", "nf4"])
 @pytest.mark.parametrize("name", ["llama", "phi3", "real"])
 def test_two_ranks_hold_little_more_than_half_each(tiny, request, name, quantization):
-    folder = find_model(request.getfixturevalue("real_model")).folder if name == "real" else tiny(name)
+    folder = request.getfixturevalue("real_model") if name == "real" else tiny(name)
 
     def most_bytes(ranks):
-        options = parse_options(folder, quantization=quantization, tensor_parallel_size=ranks)
-        return max(each.weight_bytes for each in make_plan(read_spec(folder), Checkpoint(folder), options, torch.half))
+        plans = plans_of(folder, torch.half, quantization=quantization, tensor_parallel_size=ranks)[1]
+        return max(plan.weight_bytes for plan in plans)
 
     assert most_bytes(2) < 0.56 * most_bytes(1)

@@ -85,5 +85,5 @@ def test_a_failed_allocation_in_a_worker_says_what_to_try(tiny):
     with LLM(tiny("phi3"), device="cpu", max_num_batched_tokens=50_000) as llm:
         [worker] = workers_of()
         worker.rlimit(psutil.RLIMIT_AS, (worker.memory_info().vms + (20 << 20),) * 2)
-        with pytest.raises(QinferError, match=r"Out of memory.*--quant nf4"):
+        with pytest.raises(QinferError, match=r"Out of memory.*lower --max-num-batched-tokens"):
             llm.generate([[1] * 250] * 200)

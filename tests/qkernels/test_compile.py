@@ -39,5 +39,5 @@ def test_every_kernel_compiles_for_the_card_and_fits_it(arch):
 
 
 def test_nothing_is_compiled_after_the_warm_up(tiny):
-    [kernels] = run_compiling("warm_up", tiny("llama"))
+    [kernels] = run_compiling("warm_up", tiny("gemma2"))
     assert kernels["later"] == kernels["warm"] > 0
