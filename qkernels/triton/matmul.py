@@ -111,6 +111,8 @@ def matvec(
     A program takes few rows but several column tiles at once, which keeps enough reads in flight on a narrow shard.
     """
     RUN: tl.constexpr = 2 * WORDS
+    PLANES: tl.constexpr = (SHARED if SHARED >= RUN and SHARED < _TILE else _TILE) // RUN  # that are summed together
+    MIDPOINT: tl.constexpr = 8.0 if KIND == "int4" else 128.0
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     own_rows, columns = rows[None, :, None], tile_count * _TILE
     # With the shape of the weights, x is loaded by the threads that need it and never moved between them.
@@ -120,27 +122,35 @@ def matvec(
         tiles = (first_tile + tl.arange(0, TILES))[:, None, None]
         inside = (tiles < tile_count) & (own_rows < row_count)
         words = tl.load(words_ptr + (tiles.to(tl.int64) * row_count + own_rows) * WORDS + word, inside, other=0)
-        products = tl.zeros((TILES, ROWS, WORDS), tl.float32)
-        for plane in tl.static_range(_TILE // RUN):
-            pairs = tiles * (_TILE // 2) + plane * WORDS + word
-            x_even, x_odd = _load_pairs(x_ptr, pairs, tiles < tile_count)
-            even, odd = _decode_plane(words, levels_ptr, plane, KIND, LEVELS, x_ptr.dtype.element_ty)
-            if SHARED < RUN:
-                even_entries = _group_of(2 * pairs, columns, table_ptr, group_offset, GROUP) * row_count + own_rows
-                odd_entries = _group_of(2 * pairs + 1, columns, table_ptr, group_offset, GROUP) * row_count + own_rows
-            else:
-                first_column = tiles * _TILE + plane * RUN // SHARED * SHARED
-                even_entries = _group_of(first_column, columns, table_ptr, group_offset, GROUP) * row_count + own_rows
-                odd_entries = even_entries
-            if SHARED < _TILE:
-                x_even *= _load_scales(scales_ptr, even_entries, inside, KIND)
-                x_odd *= _load_scales(scales_ptr, odd_entries, inside, KIND)
-            products += _less_zero_points(even, zeros_ptr, even_entries, inside).to(tl.float32) * x_even
-            products += _less_zero_points(odd, zeros_ptr, odd_entries, inside).to(tl.float32) * x_odd
-        tile_sums = tl.sum(products, axis=2, keep_dims=True)
-        if SHARED == _TILE:
-            tile_sums *= _load_scales(scales_ptr, even_entries, inside, KIND)
-        sums += tile_sums
+        for run in tl.static_range(_TILE // (PLANES * RUN)):
+            products = tl.zeros((TILES, ROWS, WORDS), tl.float32)
+            inputs = tl.zeros((TILES, ROWS, WORDS), tl.float32)
+            for plane in tl.static_range(run * PLANES, (run + 1) * PLANES):
+                pairs = tiles * (_TILE // 2) + plane * WORDS + word
+                x_even, x_odd = _load_pairs(x_ptr, pairs, tiles < tile_count)
+                even, odd = _decode_plane(words, levels_ptr, plane, KIND, LEVELS, x_ptr.dtype.element_ty)
+                if SHARED < RUN:
+                    entries = _group_of(2 * pairs, columns, table_ptr, group_offset, GROUP) * row_count + own_rows
+                    even = _less_zero_points(even, zeros_ptr, entries, inside)
+                    x_even *= _load_scales(scales_ptr, entries, inside, KIND)
+                    entries = _group_of(2 * pairs + 1, columns, table_ptr, group_offset, GROUP) * row_count + own_rows
+                    odd = _less_zero_points(odd, zeros_ptr, entries, inside)
+                    x_odd *= _load_scales(scales_ptr, entries, inside, KIND)
+                elif zeros_ptr is not None:
+                    # Subtracting each row's own zero point here would send the weights through shared memory.
+                    even, odd = even - (1024 + MIDPOINT), odd - (1024 + MIDPOINT)
+                    inputs += x_even + x_odd
+                products += even.to(tl.float32) * x_even
+                products += odd.to(tl.float32) * x_odd
+            run_sums = tl.sum(products, axis=2, keep_dims=True)
+            if SHARED >= RUN and SHARED <= _TILE:
+                first_column = tiles * _TILE + run * SHARED
+                entries = _group_of(first_column, columns, table_ptr, group_offset, GROUP) * row_count + own_rows
+                if zeros_ptr is not None:
+                    zeros = tl.load(zeros_ptr + entries, inside, other=0).to(tl.float32)
+                    run_sums -= (zeros - MIDPOINT) * tl.sum(inputs, axis=2, keep_dims=True)
+                run_sums *= _load_scales(scales_ptr, entries, inside, KIND)
+            sums += run_sums
 
     result = tl.sum(tl.sum(sums, axis=2), axis=0)
     if SHARED > _TILE:

@@ -73,12 +73,14 @@ class TiledMatrix:
             "SHARED": shared,
             "LEVELS": level_words(x.dtype) if self._kind == "nf4" and target.ptx and x.itemsize == 2 else None,
         }
-        if tokens == 1:
+        scale_per_column = shared < 2 * words
+        # Gathering scales takes the one-token kernel three times the instructions that it takes the other.
+        if tokens == 1 and not (scale_per_column and target.tensor_cores and x.itemsize == 2):
             tile = matvec_tile(target)
             grid = (triton.cdiv(rows, tile.rows),)
             launch(matvec, grid, *arguments, **decoding, ROWS=tile.rows, TILES=tile.width, **tile.options(target))
         else:
-            tile = matmul_tile(target, x.dtype, tokens, scale_per_column=shared < 2 * words)
+            tile = matmul_tile(target, x.dtype, tokens, scale_per_column)
             grid = (triton.cdiv(rows, tile.rows) * triton.cdiv(tokens, tile.width),)
             launch(
                 matmul, grid, *arguments, tokens, **decoding, ROWS=tile.rows, TOKENS=tile.width, **tile.options(target)

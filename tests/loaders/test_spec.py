@@ -14,6 +14,7 @@ CONFIG = {
     "intermediate_size": 96,
     "num_attention_heads": 4,
     "num_hidden_layers": 1,
+    "pad_token_id": 0,
     "vocab_size": 50,
 }
 FACTORS = {"short_factor": [1.0 + n / 10 for n in range(8)], "long_factor": [1.0 + n for n in range(8)]}
