@@ -27,6 +27,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._tensors: dict[str, StoredTensor] = {}
+        self._asked_for: set[str] = set()
         files = weight_files(str(folder), [path.name for path in folder.iterdir()], folder.joinpath)
         for file_name, indexed in files.items():
             read = read_safetensors_header if file_name.endswith(".safetensors") else read_torch_index
@@ -37,12 +38,19 @@ class Checkpoint:
         return name in self._tensors
 
     def __getitem__(self, name: str) -> StoredTensor:
-        if name not in self:
+        if not (tensor := self.get(name)):
             raise QinferError(f"Tensor {name} is missing from {self.folder}. {MISMATCH}")
-        return self._tensors[name]
+        return tensor
 
     def get(self, name: str) -> StoredTensor | None:
+        self._asked_for.add(name)
         return self._tensors.get(name)
+
+    def never_asked_for(self) -> list[str]:
+        return sorted(self._tensors.keys() - self._asked_for)
+
+    def has_only_floats(self) -> bool:
+        return all(tensor.type_name in FLOATS for tensor in self._tensors.values())
 
     def _add(self, stored: StoredTensor, indexed: set[str] | None) -> None:
         for name, tensor in _under_usual_names(stored):

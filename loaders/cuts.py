@@ -122,6 +122,7 @@ class _Cutter:
         for name, table in (tables | {"head": self._model.head}).items():
             if table:
                 self._add_matrix(name, [(_as_kind(table, self._types.head), RowCut(0, shard.vocabulary))], self._hidden)
+                self._expect_no_bias(table)
         self._add_norm("final_norm", self._spec.family.final_norm, len(self._hidden))
         for index, layer in enumerate(shard.layers):
             self._add_layer(index, layer)
@@ -143,6 +144,7 @@ class _Cutter:
         if experts:
             router = DecodedMatrix.of(self._model.router(index, experts.count))
             self._add_matrix(f"{index}.router", [(router, RowCut(0, range(experts.count)))], hidden)
+            self._expect_no_bias(router)
         for expert in range(experts.count) if experts else (None,):
             # An MLP's neurons may come in any order. In that of down's groups, its cut needs no gather for each token.
             down = self._model.part(index, "down", expert).matrix
@@ -170,9 +172,11 @@ class _Cutter:
         if rows.keys() <= self._spec.biased_parts:
             self._cuts.vectors[f"{key}.bias"] = VectorCut(tuple((self._model.bias(m.module), cut) for m, cut in pieces))
         else:
-            self._cuts.idle_biases.update(
-                self._model.bias(m.module) for m, _ in pieces if self._model.has_bias(m.module)
-            )
+            self._expect_no_bias(*(matrix for matrix, _ in pieces))
+
+    def _expect_no_bias(self, *matrices: StoredMatrix) -> None:
+        modules = (matrix.module for matrix in matrices)
+        self._cuts.idle_biases.update(map(self._model.bias, filter(self._model.has_bias, modules)))
 
     def _add_matrix(
         self, key: str, pieces: Sequence[tuple[StoredMatrix, RowCut]], columns: range, input_is_sorted: bool = False

@@ -19,6 +19,7 @@ _SETTINGS_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
 )
 _LISTING_TIMEOUT_S = 10
 _NO_CONFIG = "has no config.json. Use a Hugging Face checkpoint, which has one beside its weights."

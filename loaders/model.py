@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -33,8 +33,13 @@ class StoredModel:
     """Making one reads headers, and a few values where they tell more than the config does."""
 
     def __init__(self, spec: ModelSpec, folder: Path) -> None:
-        self.spec = spec
         self._checkpoint = Checkpoint(folder)
+        self._unquantized = self._checkpoint.has_only_floats()
+        # Merging an adapter, or decoding a model, often leaves the old label in place.
+        if spec.format and self._unquantized:
+            _log.warning(f"The checkpoint is labelled {spec.format.names[0]}, but its weights are not quantized.")
+            spec = replace(spec, format=None)
+        self.spec = spec
         self._format = spec.format and spec.format.corrected(self._samples)
         # Each rank asks for each part, and a model with experts has thousands.
         self._matrices: dict[str, StoredMatrix] = {}
@@ -72,6 +77,13 @@ class StoredModel:
     def has_bias(self, module: Module) -> bool:
         return f"{module.name}.bias" in self._checkpoint
 
+    def warn_of_unused_weights(self) -> None:
+        """Once every part has been asked for, what is left in the layers is a sign of a wrong config."""
+        prefix = self.spec.family.layer.partition("{")[0]
+        names = (name for name in self._checkpoint.never_asked_for() if name.startswith(prefix))
+        if unused := [name for name in names if name.rpartition(".")[2] in _MAIN_TENSORS]:
+            _log.warning(f"The config has no use for {len(unused)} stored weight(s), such as {unused[0]}.")
+
     def _table(self, name: str) -> StoredMatrix:
         return self._matrix(Module(name, (self.spec.vocab_size,), self.spec.hidden_size))
 
@@ -106,7 +118,7 @@ class StoredModel:
                 "--quant, or a GPTQ or AWQ one."
             )
         for suffix in ("qweight", "weight_packed", "weight.absmax", "weight_scale", "weight_scale_inv"):
-            if self._format is None and f"{module.name}.{suffix}" in self._checkpoint:
+            if not (self._format or self._unquantized) and f"{module.name}.{suffix}" in self._checkpoint:
                 raise QinferError(
                     f"{folder} has the quantized tensor {module.name}.{suffix}, but no settings that say how to read "
                     'it. Restore "quantization_config" in config.json, or quantize_config.json.'

@@ -11,6 +11,7 @@ from .errors import QinferError, unreadable
 
 # Positions and indices are int32.
 LARGEST_COUNT = 2**31 - 1
+_LARGEST_NUMBER = 1e30
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -60,8 +61,8 @@ class Settings:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if not _is_number(value) or value <= 0:
-            self.refuse(key, "a positive number")
+        if not _is_number(value) or not 1 / _LARGEST_NUMBER <= value <= _LARGEST_NUMBER:
+            self.refuse(key, "a positive number of a sensible size")
         return float(value)
 
     def numbers(self, key: str, length: int) -> tuple[float, ...]:

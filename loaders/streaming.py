@@ -10,6 +10,7 @@ from qkernels import Backend, Block, Matrix, QuantizedWeight, Rows, Stack, Weigh
 
 from .cuts import ORDER_DTYPE, VECTOR_DTYPE, BlockCut, RankCuts, RowCut, VectorCut
 from .formats import StoredMatrix
+from .stored import MISMATCH
 
 Pieces = Sequence[tuple[StoredMatrix, RowCut]]
 
@@ -32,7 +33,7 @@ def load_weights(
     """`on_progress` is given the bytes of each block as it is finished."""
     for bias in cuts.idle_biases:
         if bias.read().any():
-            raise bias.error("is a bias that the config does not allow for", 'Check "attention_bias" and "mlp_bias".')
+            raise bias.error("is a bias that the config does not allow for", MISMATCH)
     vectors = {name: _read_vector(cut).to(device) for name, cut in cuts.vectors.items()}
 
     # Allocating first finds a lack of memory at once, and keeps the bands from fragmenting the heap.

@@ -46,15 +46,18 @@ class Engine:
                 f"{options.model} has a context of {self.spec.max_context} tokens, not {self.context}. "
                 "Lower --max-model-len, or leave it out."
             )
-        layer_kind(self.spec, options)  # a wrong --quant is refused before the weights are downloaded
+        if source.hub_files:
+            layer_kind(self.spec, options)  # a wrong --quant is refused before the weights are downloaded
         source.download_tokenizer()
         self.defaults = read_generation_defaults(source.folder)
         source.download_weights()
         model = StoredModel(self.spec, source.folder)
+        self.spec = model.spec
 
         machine = this_machine(with_gpus=options.device != "cpu")
         self.placement = place(options, machine, model.dtype)
         plans = make_plan(model, options, self.placement.dtype)
+        model.warn_of_unused_weights()
         self._budget = Budget(self.spec, options, machine, self.placement, plans)
         self._budget.check_weights(free_host_bytes())
         self._seeds = random.Random(options.seed)

@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,9 @@ class Tokenizer:
                 raise QinferError(
                     f"Cannot load the tokenizer in {folder} ({first_line(error)}). Download its files again."
                 ) from None
+        # Where a model that also reads images may keep it.
+        if not self.inner.chat_template and (path := folder / "chat_template.json").exists():
+            self.inner.chat_template = read_json(path).get("chat_template")
         if isinstance(self.inner.chat_template, str):
             self.inner.chat_template = self.inner.chat_template.removeprefix("\ufeff")
         self._known_ids = frozenset(self.inner.get_vocab().values())
@@ -72,15 +75,21 @@ class Tokenizer:
 
 
 def _load(folder: Path) -> Any:
+    """Fall back on tokenizer.json as it stands where the class that the model names fails.
+
+    transformers refuses a class in the model's own code and a config.json that it finds odd, and a class that is named
+    wrongly may drop every space.
+    """
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    # It refuses a class in the model's own code, and a config.json that it finds odd. tokenizer.json needs neither.
-    except Exception:
-        if not (folder / "tokenizer.json").exists():
-            raise
-        return PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+    if not (folder / "tokenizer.json").exists():
+        return AutoTokenizer.from_pretrained(folder, **options)
+    with suppress(Exception):
+        tokenizer = AutoTokenizer.from_pretrained(folder, **options)
+        if "a b" in tokenizer.decode(tokenizer.encode("a b")):
+            return tokenizer
+    return PreTrainedTokenizerFast.from_pretrained(folder, **options)
 
 
 def _text_of(content: Any) -> str | None:

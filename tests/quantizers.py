@@ -107,7 +107,13 @@ def awq(group_size):
             grid
         )
 
-    return {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "gemm"}, quantize
+    return {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": group_size,
+        "version": "gemm",
+        "zero_point": False,
+    }, quantize
 
 
 def bitsandbytes(nested=False, block=64, storage=torch.uint8):

@@ -45,7 +45,6 @@ class Awq(Format):
             settings.one_of(key, ("gemm", "GEMM"), "gemm")
         if settings.get("backend") == "llm-awq":
             settings.refuse("backend", "any but llm-awq, whose layout qinfer does not read")
-        settings.one_of("zero_point", (True,), True)
         return cls(settings.count("group_size" if "group_size" in settings else "q_group_size", 128, least=-1))
 
     @property

@@ -17,7 +17,7 @@ from .format import Format, Module, StoredMatrix
 from .fp8 import Fp8, read_block
 from .integers import IntegerMatrix, integer_layout, midpoints, stored_bits, unpack_words, words_around, words_for
 
-_LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision")
+_LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision", "dense")
 
 
 @dataclass(frozen=True)
@@ -50,17 +50,21 @@ class CompressedTensors(Format):
 
     group_sizes: tuple[int, ...]
     symmetric: bool
-    fp8: Fp8 | None
+    has_floats: bool
+    fp8: Fp8
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
-        settings.one_of("format", _LAYOUTS)
+        settings.one_of("format", _LAYOUTS, "dense")
         if settings.section("transform_config"):
             settings.refuse("transform_config", "empty: qinfer does not implement rotated weights")
         if settings.section("sparsity_config").get("format", "dense") != "dense":
             settings.refuse("sparsity_config", "dense: qinfer does not read sparse storage")
         groups = Settings(settings.path, settings.section("config_groups"))
-        sections = (Settings(settings.path, groups.section(name)).section("weights") for name in groups.values)
+        # A group may also be a preset's name with a list of modules. Its tensors then say all.
+        sections = (
+            Settings(settings.path, x).section("weights") for x in groups.values.values() if isinstance(x, dict)
+        )
         schemes = [Settings(settings.path, section) for section in sections if section]
 
         floats = [each for each in schemes if each.one_of("type", ("int", "float"), "int") == "float"]
@@ -73,13 +77,14 @@ class CompressedTensors(Format):
         blocks = [block for each in floats for block in read_block(each, "block_structure")]
         return cls(
             group_sizes=sizes,
-            symmetric=any(each.flag("symmetric", default=True) for each in schemes),
-            fp8=Fp8((*blocks, *((1, size) for size in sizes))) if floats else None,
+            symmetric=not schemes or any(each.flag("symmetric", default=True) for each in schemes),
+            has_floats=bool(floats) or any(name.startswith("FP8") for name in groups.values),
+            fp8=Fp8((*blocks, *((1, size) for size in sizes))),
         )
 
     @property
     def names(self) -> tuple[str, ...]:
-        return ("fp8", "compressed-tensors") if self.fp8 else ("compressed-tensors",)
+        return ("fp8", "compressed-tensors") if self.has_floats else ("compressed-tensors",)
 
     def matrix(self, checkpoint: Checkpoint, module: Module) -> StoredMatrix | None:
         if codes := checkpoint.get(f"{module.name}.weight_packed"):
@@ -89,7 +94,7 @@ class CompressedTensors(Format):
             bits = 8
             codes.expect(["I8"], (module.rows, module.columns))
         else:
-            return self.fp8.matrix(checkpoint, module) if self.fp8 else None
+            return self.fp8.matrix(checkpoint, module)
 
         scales = checkpoint[f"{module.name}.weight_scale"]
         groups = scales.shape[1] if len(scales.shape) == 2 else 1

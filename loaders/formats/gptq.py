@@ -20,7 +20,9 @@ from .integers import IntegerMatrix, integer_layout, midpoints, stored_bits, unp
 
 _log = logging.getLogger("qinfer")
 
-_SAMPLED_ROWS = 256
+_SAMPLED_ROWS = 1024
+# In steps of the grid. Trained weights were seen to average within a quarter of one, at 8 bits too.
+_NEAR = 0.35
 
 
 @dataclass(frozen=True)
@@ -93,22 +95,33 @@ class Gptq(Format):
         right = self
         if not self.act_order and any(m.group_index and (m.group_index.read().diff() < 0).any() for m in matrices):
             right = replace(right, act_order=True)
-        other = 3 - self.version
-        with_zeros = [each for each in matrices if each.qzeros]
-        if with_zeros and all(_is_centred(replace(m, version=other)) and not _is_centred(m) for m in with_zeros):
+        # Read as the wrong version, every weight is off by one step.
+        offsets = [offset for each in matrices if (offset := _mean_weight(each)) is not None]
+        other, shift = (2, -1) if self.version == 1 else (1, 1)
+        if sum(abs(offset - shift) < _NEAR for offset in offsets) > len(offsets) * 2 / 3:
             _log.warning(f"The checkpoint is labelled GPTQ v{self.version}, but its zero points are v{other}'s.")
             right = replace(right, version=other)
+        if right.version == 1 and any(map(_has_lost_zero_points, matrices)):
+            _log.warning(
+                "Some of the checkpoint's zero points look destroyed, as auto-gptq does beside a zero point of 0. "
+                "If the answers are poor, use a symmetric or a v2 checkpoint."
+            )
         return right
 
 
-def _is_centred(matrix: GptqMatrix) -> bool:
-    """Read as the wrong version, every weight is off by one step.
+def _mean_weight(matrix: GptqMatrix) -> float | None:
+    """In steps of the grid, or None if the matrix is too small to tell. A symmetric grid's centre tells exactly."""
+    if matrix.qzeros is None:
+        return None
+    codes, _, zeros = matrix.read_parts(range(min(matrix.layout.rows, _SAMPLED_ROWS)), torch.device("cpu"))
+    if zeros.min() == zeros.max():
+        return (1 << (matrix.bits - 1)) - int(zeros.min())
+    rows = codes[:, : matrix.layout.columns].mean(dim=1, dtype=torch.float32) - zeros.mean(dim=1, dtype=torch.float32)
+    # The median's standard error, from a spread that a few odd rows do not widen.
+    error = 2 * (rows - rows.median()).abs().median() / len(rows) ** 0.5
+    return float(rows.median()) if error < _NEAR / 2 else None
 
-    Symmetric zero points show that for certain. Otherwise it shows at 4 bits, since trained weights average zero to
-    well within a step there.
-    """
-    codes, scales, zeros = matrix.read_parts(range(min(matrix.layout.rows, _SAMPLED_ROWS)), torch.device("cpu"))
-    if zeros.min() == zeros.max() or matrix.bits == 8:
-        return torch.equal(zeros, midpoints(scales, matrix.bits))
-    row_offsets = codes[:, : matrix.layout.columns].float().mean(dim=1) - zeros.float().mean(dim=1)
-    return bool(row_offsets.median().abs() < 0.25)
+
+def _has_lost_zero_points(matrix: GptqMatrix) -> bool:
+    """auto-gptq ORs in a 32-bit -1, which sets every later field of the word."""
+    return matrix.qzeros is not None and bool((matrix.qzeros.read() >> (32 - 2 * matrix.bits) == -1).any())

@@ -45,6 +45,8 @@ class IntegerMatrix(StoredMatrix):
             return order
         assert isinstance(self.layout.groups, Groups)
         regular, groups = self.layout.groups.of(order), self.group_index.read()
+        if (groups == -1).all():  # how compressed-tensors says that there is no order
+            return order
         if self.is_reordered:
             groups, order = groups.sort(stable=True)
         if not (groups == regular).all():

@@ -11,7 +11,7 @@ from qkernels import Activation, AttentionShape, Backend, KVCache, PagedBatch, S
 from ..loaders import Experts
 
 # Far enough below float16's largest number that rounding cannot reach it.
-_LARGEST_INPUT = 32768.0
+_LARGEST_INPUT = 60_000.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +63,10 @@ class Attention:
         if self.head_norms:
             parts = zip(self.head_norms, unrotated.split(counts, dim=1), strict=True)
             unrotated = torch.cat([norm(part, torch.float32) for norm, part in parts], dim=1)
-        queries, keys = self.backend.rotate(unrotated, cos, sin).to(dtype).split_with_sizes(counts, dim=1)
+        rotated = self.backend.rotate(unrotated, cos, sin)
+        if x.dtype != dtype:
+            rotated, values = (each.clamp(-_LARGEST_INPUT, _LARGEST_INPUT) for each in (rotated, values))
+        queries, keys = rotated.to(dtype).split_with_sizes(counts, dim=1)
         self.backend.write_cache(self.cache, keys, values.to(dtype), paged.slots)
         return self.out(self.backend.attend(queries, self.cache, paged, self.shape).flatten(1).to(x.dtype))
 

@@ -96,6 +96,14 @@ def test_gemmas_activations_may_outgrow_float16(tiny, tmp_path, name, backend, q
     assert not oracle_logits(model.half(), prompt).isfinite().all()
 
 
+def test_gemmas_values_are_clamped_to_float16(tiny, tmp_path):
+    def enlarge(tensors):
+        tensors["model.layers.0.self_attn.v_proj.weight"] *= 3e4
+
+    folder = edited_copy(tiny("gemma3"), tmp_path / "model", tensors=enlarge)
+    assert logits_of(folder, [1, 5, 9], dtype=torch.float16).isfinite().all()
+
+
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("cache", ["fp8", "fp8_e5m2"])
 @pytest.mark.parametrize("outlier", [600, 6e4])  # beyond e4m3's largest number, and beyond e5m2's

@@ -201,6 +201,11 @@ def test_a_gguf_file_and_unlabelled_exl2_tensors_are_named(emptied):
         ("config.json", {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}),
         ("tokenizer_config.json", {"tokenizer_class": "LLaMATokenizer"}),
         ("tokenizer_config.json", {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}),
+        ("tokenizer_config.json", {"tokenizer_class": "LlamaTokenizerFast"}),
+        (
+            "tokenizer_config.json",
+            {"tokenizer_class": "LlamaTokenizerFast", "auto_map": {"AutoTokenizer": ["a.B", None]}},
+        ),
     ],
 )
 def test_the_tokenizer_loads_from_an_odd_folder_and_runs_no_code(tiny, tmp_path, file_name, changes):
@@ -208,3 +213,26 @@ def test_the_tokenizer_loads_from_an_odd_folder_and_runs_no_code(tiny, tmp_path,
     (folder / file_name).write_text(json.dumps(json.loads((folder / file_name).read_text()) | changes))
     (folder / "own.py").write_text("raise SystemExit('the code ran')")
     assert Tokenizer(folder).encode("the fox") == Tokenizer(tiny("llama")).encode("the fox")
+
+
+def test_a_chat_template_may_be_in_a_processors_file(tiny, tmp_path):
+    folder = edited_copy(tiny("llama"), tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text('{"chat_template": "Q: {{ messages[0].content }}"}')
+    assert Tokenizer(folder).render_chat([{"role": "user", "content": "Hi"}]) == "Q: Hi"
+
+
+@pytest.mark.parametrize(("name", "length"), [("lm_head.bias", 96), ("model.layers.0.block_sparse_moe.gate.bias", 5)])
+def test_a_bias_on_the_head_or_a_router_is_not_ignored(tiny, tmp_path, name, length):
+    folder = edited_copy(
+        tiny("mixtral"), tmp_path / "model", tensors=lambda each: each.update({name: torch.ones(length)})
+    )
+    with pytest.raises(QinferError, match=f"{name}.*does not allow"):
+        logits_of(folder, [1])
+
+
+def test_weights_that_the_config_does_not_use_are_reported(tiny, tmp_path, caplog):
+    LLM(tiny("qwen3_moe"), device="cpu").close()
+    assert not caplog.messages
+    LLM(edited_copy(tiny("qwen3"), tmp_path / "model", {"model_type": "llama"}), device="cpu").close()
+    assert "no use for 4 stored weight(s), such as model.layers.0.self_attn.k_norm.weight" in caplog.text

@@ -119,12 +119,58 @@ def test_a_zero_point_of_0(tiny, tmp_path, version, rows):
     assert_matches(*quantized_copy(tiny("qwen3_moe"), tmp_path, gptq(version=version)[0], quantize))
 
 
-@pytest.mark.parametrize(("bits", "symmetric"), [(4, True), (8, True), (4, False)])
+@pytest.mark.parametrize(("bits", "symmetric"), [(4, True), (8, True), (4, False), (8, False)])
 @pytest.mark.parametrize(("version", "label"), [(2, "gptq"), (1, "gptq_v2")])
 def test_a_wrong_version_label_is_noticed(tiny, tmp_path, caplog, bits, symmetric, version, label):
     settings, quantize = gptq(bits, symmetric=symmetric, version=version)
     assert_matches(*quantized_copy(tiny("llama"), tmp_path, settings | {"checkpoint_format": label}, quantize), [1])
     assert f"its zero points are v{version}'s" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_noise_in_tiny_8_bit_matrices_does_not_overturn_a_right_label(tiny, tmp_path, caplog, seed):
+    settings, quantize = gptq(8, version=1)
+    generator = torch.Generator().manual_seed(seed)
+    folder, _ = quantized_copy(
+        tiny("mistral"), tmp_path, settings, lambda name, w: quantize(name, torch.randn(w.shape, generator=generator))
+    )
+    plans_of(folder)
+    assert not caplog.messages
+
+
+def test_zero_points_that_auto_gptq_destroyed_are_reported(tiny, tmp_path, caplog):
+    def quantize(name, weight):
+        grid = quantizers.round_to_grid(weight, 4, 32, symmetric=False)
+        grid.zeros[0, 0] = 0
+        return quantizers.auto_gptq_pack(grid, 4), weight
+
+    plans_of(quantized_copy(tiny("qwen3_moe"), tmp_path, gptq()[0], quantize)[0])
+    assert "zero points look destroyed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "bitsandbytes", "load_in_4bit": True},
+        {"quant_method": "compressed-tensors", "sparsity_config": {"format": "dense"}},
+    ],
+)
+def test_a_label_left_on_16_bit_weights_does_not_stop_quantizing_them(tiny, tmp_path, caplog, settings):
+    folder = edited_copy(tiny("mistral"), tmp_path / "model", {"quantization_config": settings})
+    assert plans_of(folder, quantization="fp8")[1][0].cuts.matrices["0.qkv"][0].layout.kind == "fp8"
+    assert "its weights are not quantized" in caplog.text
+
+
+def test_compressed_tensors_with_a_preset_and_an_unset_order(tiny, tmp_path):
+    settings, compress = compressed_tensors("pack-quantized", 4, 32, symmetric=True)
+
+    def quantize(name, weight):
+        stored, decoded = compress(name, weight)
+        return stored | {"weight_g_idx": torch.full(weight.shape[1:], -1, dtype=torch.int32)}, decoded
+
+    assert_matches(
+        *quantized_copy(tiny("mistral"), tmp_path, settings | {"config_groups": {"W4A16": ["Linear"]}}, quantize)
+    )
 
 
 def test_act_order_under_a_label_that_denies_it(tiny, tmp_path):

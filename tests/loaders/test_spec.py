@@ -97,6 +97,7 @@ def test_a_config_saved_by_a_windows_editor_is_read(tmp_path, encoding):
         ({"rope_scaling": {"rope_type": "novel"}}, '"rope_type" is "novel"'),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor.*8"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 1e308}}, "beta_fast"),
         ({"is_causal": False}, "is_causal"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "gemma2", "layer_types": ["chunked_attention"]}, "layer_types"),
