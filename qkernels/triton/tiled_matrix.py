@@ -76,11 +76,11 @@ class TiledMatrix:
         scale_per_column = shared < 2 * words
         # Gathering scales takes the one-token kernel three times the instructions that it takes the other.
         if tokens == 1 and not (scale_per_column and target.tensor_cores and x.itemsize == 2):
-            tile = matvec_tile(target)
+            tile = matvec_tile(target, rows)
             grid = (triton.cdiv(rows, tile.rows),)
             launch(matvec, grid, *arguments, **decoding, ROWS=tile.rows, TILES=tile.width, **tile.options(target))
         else:
-            tile = matmul_tile(target, x.dtype, tokens, scale_per_column)
+            tile = matmul_tile(target, x.dtype, rows, tokens, scale_per_column)
             grid = (triton.cdiv(rows, tile.rows) * triton.cdiv(tokens, tile.width),)
             launch(
                 matmul, grid, *arguments, tokens, **decoding, ROWS=tile.rows, TOKENS=tile.width, **tile.options(target)

@@ -29,16 +29,16 @@ class Tile:
         return {"num_warps": self.warps, "num_stages": self.stages} | ({"maxnreg": 255} if target.ptx else {})
 
 
-def matvec_tile(target: Target) -> Tile:
+def matvec_tile(target: Target, rows: int) -> Tile:
     """Rows of the weight, by column tiles read at once."""
-    return Tile(2048, 8) if target.interpreted else Tile(16, 8)
+    return Tile(_interpreted_rows(rows), 8) if target.interpreted else Tile(16, 8)
 
 
-def matmul_tile(target: Target, dtype: torch.dtype, tokens: int, scale_per_column: bool) -> Tile:
+def matmul_tile(target: Target, dtype: torch.dtype, rows: int, tokens: int, scale_per_column: bool) -> Tile:
     """Rows of the weight, by tokens."""
     few = tokens <= FEW_TOKENS
     if target.interpreted:
-        return Tile(2048, FEW_TOKENS if few else 64)
+        return Tile(_interpreted_rows(rows), FEW_TOKENS if few else 64)
     if not _on_tensor_cores(target, dtype):
         return Tile(32, FEW_TOKENS) if few else Tile(64, 32, warps=8)
     if scale_per_column:
@@ -61,6 +61,10 @@ def attention_tile(target: Target, dtype: torch.dtype, head_dim: int, group_size
 def cache_write_rows(target: Target) -> int:
     """A row is one KV head of one token."""
     return 256 if target.interpreted else 8
+
+
+def _interpreted_rows(rows: int) -> int:
+    return int(min(triton.next_power_of_2(rows), 2048))
 
 
 def _on_tensor_cores(target: Target, dtype: torch.dtype) -> bool:

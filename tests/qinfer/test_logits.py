@@ -22,7 +22,7 @@ TOLERANCE = 1e-4
         ("llama", 2, "fp8", "triton"),
         ("llama-ragged", 4, "nf4", "torch"),
         ("phi3", 3, None, "torch"),
-        ("phi3", 2, "nf4", "triton"),
+        ("gemma2", 2, "nf4", "triton"),
         ("gemma3", 2, None, "torch"),
         ("qwen3_moe", 3, "fp8", "torch"),
     ],

@@ -114,7 +114,7 @@ def cases(arch, everything):
     if everything:
         formats += [("fp8", 128), ("nf4", 8), ("int4", 32), ("int4", WHOLE_ROW), ("int8", 128), ("int8", None)]
     for (kind, group_size), dtype, tokens in itertools.product(formats, dtypes, [1, 16, 2048]):
-        if everything or dtype == half[-1] or (kind == "nf4" and tokens == 2048):
+        if everything or dtype == half[-1] or (kind == "nf4" and tokens == 16):
             yield multiply, {"kind": kind, "group_size": group_size, "dtype": dtype, "tokens": tokens}
     shapes = [("plain", half[-1], 96, 1), ("fp8", half[-1], 128, 4), ("fp8_e5m2", half[0], 256, 2)]
     shapes.append(("fp8", torch.float32, 64, 3))
