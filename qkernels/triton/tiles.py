@@ -55,7 +55,7 @@ def attention_tile(target: Target, dtype: torch.dtype, head_dim: int, group_size
         return Tile(min(group_rows, 8) if decoding else 16, 16, warps=8)
     if decoding:
         return Tile(16, 64 if head_dim <= 128 else 32, stages=2)
-    return Tile(64, 32, warps=4 if head_dim <= 128 else 8, stages=2)
+    return Tile(64 if head_dim <= 128 else 32, 32, warps=4 if head_dim <= 64 else 8, stages=2)
 
 
 def cache_write_rows(target: Target) -> int:
