@@ -2,7 +2,7 @@
 
 from .cuts import LayerShard, RankCuts, Shard, WeightTypes, cut_model
 from .errors import QinferError, first_line
-from .families import Experts, Norm
+from .families import Experts
 from .generation import GenerationDefaults, read_generation_defaults
 from .hub import VOCABULARY_FILES, ModelSource, find_model
 from .model import StoredModel
@@ -18,7 +18,6 @@ __all__ = [
     "LayerShard",
     "ModelSource",
     "ModelSpec",
-    "Norm",
     "QinferError",
     "RankCuts",
     "RankWeights",

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -40,7 +40,7 @@ class StoredModel:
             _log.warning(f"The checkpoint is labelled {spec.format.names[0]}, but its weights are not quantized.")
             spec = replace(spec, format=None)
         self.spec = spec
-        self._format = spec.format and spec.format.corrected(self._samples)
+        self._format = spec.format and spec.format.corrected(self._samples(spec.format))
         # Each rank asks for each part, and a model with experts has thousands.
         self._matrices: dict[str, StoredMatrix] = {}
 
@@ -125,14 +125,14 @@ class StoredModel:
                 )
         return PlainMatrix.open(self._checkpoint, module)
 
-    def _samples(self, stored_as: Format) -> list[StoredMatrix]:
+    def _samples(self, stored_as: Format) -> Iterator[StoredMatrix]:
         last = len(self.spec.layers) - 1
         parts: tuple[Part, ...] = ("query", "out", "down")
         modules = (
             self._module(layer, part, 0 if part == "down" and self.spec.layers[layer].experts else None)[0]
             for layer, part in itertools.product({0, last // 2, last}, parts)
         )
-        return [matrix for module in modules if (matrix := stored_as.matrix(self._checkpoint, module))]
+        return (matrix for module in modules if (matrix := stored_as.matrix(self._checkpoint, module)))
 
 
 def _are_equal(first: StoredMatrix, second: StoredMatrix) -> bool:

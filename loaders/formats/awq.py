@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..checkpoint import Checkpoint
 from ..settings import Settings
-from ..stored import FLOATS, StoredTensor
+from ..stored import StoredTensor
 from .format import Format, Module, StoredMatrix
-from .integers import IntegerMatrix, integer_layout, unpack_words, words_around, words_for
+from .integers import IntegerMatrix, integer_layout, transposed_scales, unpack_words, words_around, words_for
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,7 @@ class Awq(Format):
             return None
         words = words_for(module.rows, 4)
         qweight.expect(["I32"], (module.columns, words))
-        scales = checkpoint[f"{module.name}.scales"]
-        groups = scales.shape[0] if scales.shape else 0
-        scales.expect(FLOATS, (groups, module.rows))
+        scales, groups = transposed_scales(checkpoint, module)
         qzeros = checkpoint[f"{module.name}.qzeros"].expect(["I32"], (groups, words))
         layout = integer_layout(module, 4, scales, groups, [self.group_size])
         return AwqMatrix(module, layout, 4, None, False, qweight, scales, qzeros)

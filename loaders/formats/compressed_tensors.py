@@ -15,7 +15,16 @@ from ..settings import Settings
 from ..stored import FLOATS, StoredTensor
 from .format import Format, Module, StoredMatrix
 from .fp8 import Fp8, read_block
-from .integers import IntegerMatrix, integer_layout, midpoints, stored_bits, unpack_words, words_around, words_for
+from .integers import (
+    IntegerMatrix,
+    find_group_index,
+    integer_layout,
+    midpoints,
+    stored_bits,
+    unpack_words,
+    words_around,
+    words_for,
+)
 
 _LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision", "dense")
 
@@ -104,6 +113,5 @@ class CompressedTensors(Format):
         if zeros := checkpoint.get(zeros_name) if self.symmetric else checkpoint[zeros_name]:
             packed_shape = (words_for(module.rows, bits), groups)
             zeros.expect(["I32", "I8"], packed_shape if zeros.type_name == "I32" else scales.shape)
-        if group_index := checkpoint.get(f"{module.name}.weight_g_idx"):
-            group_index.expect(["I32", "I64"], (module.columns,))
+        group_index = find_group_index(checkpoint, module, "weight_g_idx")
         return CompressedMatrix(module, layout, bits, group_index, True, codes, scales, zeros)

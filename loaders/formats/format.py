@@ -1,7 +1,7 @@
 """What every format offers: a checkpoint's matrices, each read in bands as one of qkernels' few kinds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -66,6 +66,6 @@ class Format(ABC):
     def matrix(self, checkpoint: Checkpoint, module: Module) -> StoredMatrix | None:
         """Return None for a module that was left unquantized. Tensors tell that better than a config's lists."""
 
-    def corrected(self, samples: Callable[[Self], Sequence[StoredMatrix]]) -> Self:
-        """Put right the settings that a few matrices, which `samples` opens in a given format, prove wrong."""
+    def corrected(self, samples: Iterable[StoredMatrix]) -> Self:
+        """Put right the settings that a few of the checkpoint's matrices prove wrong."""
         return self

@@ -5,7 +5,7 @@ qzeros:  [groups, rows * bits / 32] int32    g_idx:  [columns], the group of eac
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -14,9 +14,19 @@ from torch import Tensor
 
 from ..checkpoint import Checkpoint
 from ..settings import Settings
-from ..stored import FLOATS, StoredTensor
+from ..stored import StoredTensor
 from .format import Format, Module, StoredMatrix
-from .integers import IntegerMatrix, integer_layout, midpoints, stored_bits, unpack_words, words_around, words_for
+from .integers import (
+    IntegerMatrix,
+    find_group_index,
+    integer_layout,
+    midpoints,
+    stored_bits,
+    transposed_scales,
+    unpack_words,
+    words_around,
+    words_for,
+)
 
 _log = logging.getLogger("qinfer")
 
@@ -74,9 +84,7 @@ class Gptq(Format):
             return None
         bits = stored_bits(qweight, 0, module.columns)
         qweight.expect(["I32"], (words_for(module.columns, bits), module.rows))
-        scales = checkpoint[f"{module.name}.scales"]
-        groups = scales.shape[0] if scales.shape else 0
-        scales.expect(FLOATS, (groups, module.rows))
+        scales, groups = transposed_scales(checkpoint, module)
         layout = integer_layout(module, bits, scales, groups, [self.group_size])
 
         qzeros = checkpoint.get(f"{module.name}.qzeros")
@@ -86,12 +94,11 @@ class Gptq(Format):
             qzeros = None
         else:
             qzeros = checkpoint[f"{module.name}.qzeros"].expect(["I32"], shape)
-        if group_index := checkpoint.get(f"{module.name}.g_idx"):
-            group_index.expect(["I32", "I64"], (module.columns,))
+        group_index = find_group_index(checkpoint, module, "g_idx")
         return GptqMatrix(module, layout, bits, group_index, self.act_order, qweight, scales, qzeros, self.version)
 
-    def corrected(self, samples: Callable[[Self], Sequence[StoredMatrix]]) -> Self:
-        matrices = [each for each in samples(self) if isinstance(each, GptqMatrix)]
+    def corrected(self, samples: Iterable[StoredMatrix]) -> Self:
+        matrices = [each for each in samples if isinstance(each, GptqMatrix)]
         right = self
         if not self.act_order and any(m.group_index and (m.group_index.read().diff() < 0).any() for m in matrices):
             right = replace(right, act_order=True)

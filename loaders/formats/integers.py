@@ -11,7 +11,8 @@ from torch import Tensor
 
 from qkernels import WHOLE_ROW, Groups, QuantizedKind, QuantizedWeight, WeightLayout, pack_nibbles
 
-from ..stored import MISMATCH, StoredTensor
+from ..checkpoint import Checkpoint
+from ..stored import FLOATS, MISMATCH, StoredTensor
 from .format import Module, StoredMatrix
 
 
@@ -53,6 +54,18 @@ class IntegerMatrix(StoredMatrix):
             hint = MISMATCH if self.is_reordered else 'If the model has act-order, set "desc_act": true in its config.'
             raise self.group_index.error(f"does not describe groups of {self.layout.groups.size} columns", hint)
         return order
+
+
+def transposed_scales(checkpoint: Checkpoint, module: Module) -> tuple[StoredTensor, int]:
+    """Return the scales as GPTQ and AWQ store them, [groups, rows], and the number of groups."""
+    scales = checkpoint[f"{module.name}.scales"]
+    groups = scales.shape[0] if scales.shape else 0
+    return scales.expect(FLOATS, (groups, module.rows)), groups
+
+
+def find_group_index(checkpoint: Checkpoint, module: Module, suffix: str) -> StoredTensor | None:
+    index = checkpoint.get(f"{module.name}.{suffix}")
+    return index and index.expect(["I32", "I64"], (module.columns,))
 
 
 def integer_layout(module: Module, bits: int, scales: StoredTensor, count: int, sizes: Iterable[int]) -> WeightLayout:

@@ -37,13 +37,15 @@ class Decoder:
         overflows = self._dtype == torch.float16 and self._spec.family.outgrows_float16
         self._activation_dtype = torch.float32 if overflows else self._dtype
         self._rotaries = {rope: Rotary(rope, self._device) for rope in {layer.rope for layer in self._spec.layers}}
+        self._windows = self._spec.windows
+        self._vocabulary_sizes = [len(vocabulary) for vocabulary in load.vocabularies]
         self._final_norm = self._norm("final_norm")
         self._head = self._linear("head" if "head" in weights.matrices else "embedding")
         self._layers = [self._layer(index, cache) for index, cache in enumerate(caches)]
 
     def forward(self, header: Tensor, body: Tensor) -> Tensor | None:
         """Run a packed batch. Return [logit rows, vocabulary] on rank 0, or None if the batch wants no logits."""
-        batch, dtype = Batch.unpack(header, body, self._spec.windows, self._device), self._activation_dtype
+        batch, dtype = Batch.unpack(header, body, self._windows, self._device), self._activation_dtype
         factors = {rotary: rotary.factors(batch.positions, batch.rope_lengths) for rotary in self._rotaries.values()}
 
         hidden = self._group.sum(self._embed(batch.token_ids))
@@ -57,7 +59,7 @@ class Decoder:
         logits = self._head(self._final_norm(hidden[batch.logit_rows], dtype))
         if cap := self._spec.logit_cap:
             logits = logits.float().div_(cap).tanh_().mul_(cap)
-        return self._group.join_columns(logits, [len(vocabulary) for vocabulary in self._load.vocabularies])
+        return self._group.join_columns(logits, self._vocabulary_sizes)
 
     def _embed(self, token_ids: Tensor) -> Tensor:
         """Return the rows that this rank holds, and zeros for the other tokens."""

@@ -23,8 +23,10 @@ class Linear:
     dtype: torch.dtype
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.dtype == self.dtype or not x.numel():
-            y = self.matrix.multiply(x.to(self.dtype), wide=x.dtype != self.dtype)
+        if x.dtype == self.dtype:
+            y = self.matrix.multiply(x)
+        elif not x.numel():  # an empty shard has no largest value
+            y = self.matrix.multiply(x.to(self.dtype), wide=True)
         else:
             scales = (x.abs().amax(dim=1, keepdim=True) / _LARGEST_INPUT).clamp(min=1)
             y = self.matrix.multiply((x / scales).to(self.dtype), wide=True) * scales
