@@ -4,7 +4,7 @@ import multiprocessing
 import platform
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 from qinfer.engine import Engine
 from qinfer.hardware import this_machine
 from qinfer.options import parse_options
+from qinfer.preparation import prepared
 from qinfer.sampling_params import SamplingParams
 
 T = TypeVar("T")
@@ -44,12 +45,10 @@ class Qinfer:
             params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
             list(engine.generate(engine.prepare(prompt, params)))
 
-        engine = Engine(parse_options(folder, quantization=self.quant, tensor_parallel_size=self.ranks))
-        try:
+        options = parse_options(folder, quantization=self.quant, tensor_parallel_size=self.ranks)
+        with prepared(options) as setup, closing(Engine(setup)) as engine:
             engine.start([context])
             yield Loaded(generate, [rank.weight_bytes for rank in engine.ranks])
-        finally:
-            engine.close()
 
 
 @dataclass(frozen=True, slots=True)

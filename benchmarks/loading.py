@@ -35,16 +35,16 @@ def measure(contender: Contender, folder: Path) -> Measurement:
         seconds = time.perf_counter() - began
         loaded.generate(list(range(PROMPT_TOKENS)), ANSWER_TOKENS)
         ranks = psutil.Process().children() if isinstance(contender, Qinfer) else [psutil.Process()]
-        peak_bytes = max(_peak_bytes(Path(f"/proc/{rank.pid}/status").read_text()) for rank in ranks)
-        return Measurement(seconds, max(loaded.weight_bytes), peak_bytes - idle_bytes)
+        peak = max(peak_bytes(Path(f"/proc/{rank.pid}/status").read_text()) for rank in ranks)
+        return Measurement(seconds, max(loaded.weight_bytes), peak - idle_bytes)
 
 
 def _idle_worker_bytes() -> int:
     script = "import qinfer.worker.lifecycle; print(open('/proc/self/status').read())"
-    return _peak_bytes(subprocess.check_output([sys.executable, "-c", script], text=True))
+    return peak_bytes(subprocess.check_output([sys.executable, "-c", script], text=True))
 
 
-def _peak_bytes(status: str) -> int:
+def peak_bytes(status: str) -> int:
     """The kernel's high-water mark of resident memory, which counts mapped file pages too."""
     [kibibytes] = re.findall(r"VmHWM:\s*(\d+) kB", status)
     return int(kibibytes) * 1024

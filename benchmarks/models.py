@@ -15,6 +15,7 @@ from qinfer.loaders import find_model
 @contextmanager
 def model_folder(model: str) -> Iterator[Path]:
     source = find_model(model)
+    source.download_tokenizer()
     source.download_weights()
     if any(source.folder.glob("*.safetensors")):
         yield source.folder

@@ -1,33 +1,48 @@
 """Configs to ModelSpec, and checkpoints to weights. Private to qinfer, and installed as `qinfer.loaders`."""
 
-from .cuts import LayerShard, RankCuts, Shard, WeightTypes, cut_model
+from .calibration_store import SCALE_DTYPE, CalibrationStore
+from .cuts import RankCuts, WeightTypes, cut_model
 from .errors import QinferError, first_line
-from .families import Experts
+from .families import Experts, Norm, Part
+from .formats import Scheme
 from .generation import GenerationDefaults, read_generation_defaults
 from .hub import VOCABULARY_FILES, ModelSource, find_model
 from .model import StoredModel
 from .rope import Rope
-from .settings import read_json
+from .settings import is_bare_utf8, read_json
+from .shard import LayerShard, Shard
 from .spec import ModelSpec, read_spec
 from .streaming import RankWeights, load_weights
+from .tensor_file import flush_to_disk
+from .writers import HfWriter, ShardedWriter, Writer
 
 __all__ = [
+    "SCALE_DTYPE",
     "VOCABULARY_FILES",
+    "CalibrationStore",
     "Experts",
     "GenerationDefaults",
+    "HfWriter",
     "LayerShard",
     "ModelSource",
     "ModelSpec",
+    "Norm",
+    "Part",
     "QinferError",
     "RankCuts",
     "RankWeights",
     "Rope",
+    "Scheme",
     "Shard",
+    "ShardedWriter",
     "StoredModel",
     "WeightTypes",
+    "Writer",
     "cut_model",
     "find_model",
     "first_line",
+    "flush_to_disk",
+    "is_bare_utf8",
     "load_weights",
     "read_generation_defaults",
     "read_json",

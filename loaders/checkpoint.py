@@ -1,9 +1,10 @@
 """The tensors of a model folder, under their usual names, whichever files they are spread over."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 from .errors import QinferError
 from .files import weight_files
@@ -24,15 +25,18 @@ _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tensors: Mapping[str, StoredTensor]) -> None:
         self.folder = folder
-        self._tensors: dict[str, StoredTensor] = {}
+        self._tensors = tensors
         self._asked_for: set[str] = set()
-        files = weight_files(str(folder), [path.name for path in folder.iterdir()], folder.joinpath)
-        for file_name, indexed in files.items():
-            read = read_safetensors_header if file_name.endswith(".safetensors") else read_torch_index
-            for tensor in read(folder / file_name):
-                self._add(tensor, indexed)
+
+    def for_rank(self, rank: int, ranks: int) -> Self:
+        """The same tensors, read from the files that are nearest to this rank, if ranks have files of their own."""
+        return self
+
+    @property
+    def files(self) -> set[Path]:
+        return {tensor.path for tensor in self._tensors.values()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -52,21 +56,32 @@ class Checkpoint:
     def has_only_floats(self) -> bool:
         return all(tensor.type_name in FLOATS for tensor in self._tensors.values())
 
-    def _add(self, stored: StoredTensor, indexed: set[str] | None) -> None:
-        for name, tensor in _under_usual_names(stored):
-            earlier = self._tensors.get(name)
-            if earlier and indexed is None:
-                raise QinferError(
-                    f"Tensor {name} is in both {earlier.path} and {tensor.path.name}. Remove the file that is stale."
-                )
-            if not earlier or stored.name in (indexed or ()):
-                self._tensors[name] = tensor
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    tensors: dict[str, StoredTensor] = {}
+    files = weight_files(str(folder), [path.name for path in folder.iterdir()], folder.joinpath)
+    for file_name, indexed in files.items():
+        read = read_safetensors_header if file_name.endswith(".safetensors") else read_torch_index
+        for stored in read(folder / file_name):
+            for name, tensor in _under_usual_names(stored):
+                earlier = tensors.get(name)
+                if earlier and indexed is None:
+                    raise QinferError(
+                        f"Tensor {name} is in both {earlier.path} and {file_name}. Remove the file that is stale."
+                    )
+                if not earlier or stored.name in (indexed or ()):
+                    tensors[name] = tensor
+    return Checkpoint(folder, tensors)
+
+
+def usual_name(name: str) -> str:
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def _under_usual_names(tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
-    name = tensor.name
-    for pattern, replacement in _RENAMES:
-        name = re.sub(pattern, replacement, name)
+    name = usual_name(tensor.name)
     if (stacked := _STACKED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3 and tensor.expect(FLOATS).nbytes:
         one = replace(tensor, shape=tensor.shape[1:])
         for expert in range(tensor.shape[0]):

@@ -14,28 +14,14 @@ import torch
 from qkernels import COLUMN_TILE, Groups, RaggedGroups, WeightKind, WeightLayout
 
 from .families import Part
-from .formats import DecodedMatrix, PlainMatrix, StoredMatrix
+from .formats import DecodedMatrix, StoredMatrix
 from .model import StoredModel
-from .stored import StoredTensor
+from .shard import LayerShard, Shard
+from .stored import MISMATCH, StoredTensor
 
 # Norms and biases, whatever the compute type: Gemma's 1 + weight is not exact in 16 bits.
 VECTOR_DTYPE = torch.float32
 ORDER_DTYPE = torch.int32
-
-
-@dataclass(frozen=True, slots=True)
-class LayerShard:
-    query_heads: range
-    kv_heads: range
-    mlp: range  # of each expert too
-
-
-@dataclass(frozen=True, slots=True)
-class Shard:
-    """One rank's share of a model. Any range may be empty."""
-
-    vocabulary: range
-    layers: tuple[LayerShard, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +90,11 @@ class RankCuts:
         block_bytes = sum(block.nbytes for blocks in self.matrices.values() for block in blocks)
         return block_bytes + sum(vector.nbytes for vector in self.vectors.values())
 
+    def check_idle_biases(self) -> None:
+        for bias in self.idle_biases:
+            if bias.read().any():
+                raise bias.error("is a bias that the config does not allow for", MISMATCH)
+
 
 def cut_model(model: StoredModel, shard: Shard, types: WeightTypes) -> RankCuts:
     return _Cutter(model, types).cut(shard)
@@ -121,18 +112,17 @@ class _Cutter:
         tables = {"embedding": DecodedMatrix.of(embedding) if embedding.is_reordered else embedding}
         for name, table in (tables | {"head": self._model.head}).items():
             if table:
-                self._add_matrix(name, [(_as_kind(table, self._types.head), RowCut(0, shard.vocabulary))], self._hidden)
+                self._add_matrix(name, [(table.quantized(self._types.head), RowCut(0, shard.vocabulary))], self._hidden)
                 self._expect_no_bias(table)
-        self._add_norm("final_norm", self._spec.family.final_norm, len(self._hidden))
+        self._add_norm("final_norm", self._model.final_norm())
         for index, layer in enumerate(shard.layers):
             self._add_layer(index, layer)
         return self._cuts
 
     def _add_layer(self, index: int, shard: LayerShard) -> None:
         spec, hidden = self._spec, self._hidden
-        for norm, module in spec.family.norms.items():
-            length = spec.head_dim if norm in ("query", "key") else len(hidden)
-            self._add_norm(f"{index}.{norm}", spec.family.layer.format(index) + module, length)
+        for norm in spec.family.norms:
+            self._add_norm(f"{index}.{norm}", self._model.norm(index, norm))
 
         query, kv = (
             range(h.start * spec.head_dim, h.stop * spec.head_dim) for h in (shard.query_heads, shard.kv_heads)
@@ -165,7 +155,7 @@ class _Cutter:
         key = f"{layer}.{name}" if expert is None else f"{layer}.{expert}.{name}"
         stored = [(self._model.part(layer, part, expert), kept) for part, kept in rows.items()]
         pieces = [
-            (_as_kind(part.matrix, self._types.layers), RowCut(part.first_row, kept, sorted_like))
+            (part.matrix.quantized(self._types.layers), RowCut(part.rows.start, kept, sorted_like))
             for part, kept in stored
         ]
         self._add_matrix(key, pieces, columns, input_is_sorted=name == "down")
@@ -190,13 +180,9 @@ class _Cutter:
             _block_cut(tuple(run), columns, *run_form) for run_form, run in itertools.groupby(pieces, form)
         )
 
-    def _add_norm(self, key: str, module: str, length: int) -> None:
-        piece = (self._model.vector(f"{module}.weight", length), RowCut(0, range(length)))
+    def _add_norm(self, key: str, weights: StoredTensor) -> None:
+        piece = (weights, RowCut(0, range(weights.shape[0])))
         self._cuts.vectors[key] = VectorCut((piece,), self._spec.family.norm_offset)
-
-
-def _as_kind(matrix: StoredMatrix, kind: WeightKind) -> StoredMatrix:
-    return matrix.quantized(kind) if isinstance(matrix, PlainMatrix) and kind != "dense" else matrix
 
 
 def _block_cut(

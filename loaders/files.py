@@ -24,6 +24,11 @@ _OTHER_FORMATS = {
 
 def weight_files(model: str, present: Collection[str], fetch: Callable[[str], Path]) -> dict[str, set[str] | None]:
     """Pick the weight files in transformers' order, each with the tensors that an index assigns to it, if one does."""
+    if fnmatch.filter(present, "rank-*-part-*.safetensors"):
+        raise QinferError(
+            f"{model} has the files of `qinfer convert`, but its qinfer-manifest.json is missing. Copy or download "
+            "that file again, or convert the model again."
+        )
     for single, others in (("model.safetensors", "*.safetensors"), ("pytorch_model.bin", "*model*.bin")):
         if single in present:
             return {single: None}

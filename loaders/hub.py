@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from .converted import MANIFEST, read_manifest
 from .errors import QinferError, first_line
 from .files import no_model, weight_files
 from .formats import SETTINGS_FILES
@@ -21,6 +22,7 @@ _SETTINGS_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+TEXT_FILES = (*_SETTINGS_FILES, *VOCABULARY_FILES)
 _LISTING_TIMEOUT_S = 10
 _NO_CONFIG = "has no config.json. Use a Hugging Face checkpoint, which has one beside its weights."
 
@@ -35,7 +37,7 @@ class ModelSource:
     cache_dir: str | None = None
 
     def download_format(self) -> None:
-        for name in self.hub_files.intersection(SETTINGS_FILES):
+        for name in self.hub_files.intersection([*SETTINGS_FILES, MANIFEST]):
             self._download(name)
 
     def download_tokenizer(self) -> None:
@@ -45,7 +47,13 @@ class ModelSource:
                 self._download(name)
 
     def download_weights(self) -> None:
-        names = weight_files(self.name, self.hub_files, self._download) if self.hub_files else {}
+        if not self.hub_files:
+            return
+        if manifest := read_manifest(self.folder):
+            for name in self.hub_files.intersection(file.path.name for file in manifest.files):
+                self._download(name)
+            return
+        names = weight_files(self.name, self.hub_files, self._download)
         if not all(name.endswith(".safetensors") for name in names):
             raise QinferError(
                 f"{self.name} has its weights only as pickles (.bin), which qinfer does not fetch. If you trust it, "

@@ -1,16 +1,19 @@
 """A checkpoint seen through its config: the matrix or vector that holds each part of the decoder."""
 
+import copy
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import torch
 
-from .checkpoint import Checkpoint
+from .checkpoint import open_checkpoint
+from .converted import ConvertedCheckpoint, read_manifest
 from .errors import QinferError
-from .families import Part
+from .families import Norm, Part
 from .formats import Format, Module, PlainMatrix, StoredMatrix
 from .spec import ModelSpec
 from .stored import FLOATS, StoredTensor
@@ -18,7 +21,7 @@ from .stored import FLOATS, StoredTensor
 _log = logging.getLogger("qinfer")
 
 # The main tensor of a linear module, in any format.
-_MAIN_TENSORS = ("weight", "qweight", "weight_packed", "q_weight")
+_MAIN_TENSORS = ("weight", "qweight", "weight_packed", "q_weight", "codes")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,21 +29,28 @@ class StoredPart:
     """A part is some rows of its matrix, or all of them if that fuses nothing."""
 
     matrix: StoredMatrix
-    first_row: int
+    rows: range
 
 
 class StoredModel:
     """Making one reads headers, and a few values where they tell more than the config does."""
 
     def __init__(self, spec: ModelSpec, folder: Path) -> None:
-        self._checkpoint = Checkpoint(folder)
+        manifest = read_manifest(folder)
+        self.folder = folder
+        # How a converted folder is cut.
+        self.shards = manifest.shards if manifest else ()
+        self._checkpoint = ConvertedCheckpoint(folder, manifest) if manifest else open_checkpoint(folder)
         self._unquantized = self._checkpoint.has_only_floats()
         # Merging an adapter, or decoding a model, often leaves the old label in place.
         if spec.format and self._unquantized:
             _log.warning(f"The checkpoint is labelled {spec.format.names[0]}, but its weights are not quantized.")
             spec = replace(spec, format=None)
         self.spec = spec
-        self._format = spec.format and spec.format.corrected(self._samples(spec.format))
+        # A converted folder may have a quantized head and no quantized layer.
+        stored_as = manifest.format if manifest else spec.format
+        self._format = stored_as.corrected(self._samples(stored_as)) if stored_as else None
+        self._replaced: Mapping[str, StoredMatrix] = {}
         # Each rank asks for each part, and a model with experts has thousands.
         self._matrices: dict[str, StoredMatrix] = {}
 
@@ -57,22 +67,46 @@ class StoredModel:
     @property
     def dtype(self) -> torch.dtype:
         """What the config says, or else what the final norm has."""
-        dtype = self.spec.dtype or self.vector(f"{self.spec.family.final_norm}.weight", self.spec.hidden_size).dtype
+        dtype = self.spec.dtype or self.final_norm().dtype
         return torch.float32 if dtype == torch.float64 else dtype
 
+    @property
+    def files(self) -> set[Path]:
+        """Those that decide its results."""
+        return {self.folder / "config.json", *self._checkpoint.files}
+
+    def for_rank(self, rank: int, ranks: int) -> Self:
+        """The same model, read from the files that are nearest to this rank."""
+        if (checkpoint := self._checkpoint.for_rank(rank, ranks)) is self._checkpoint:
+            return self
+        own = copy.copy(self)
+        own._checkpoint, own._matrices = checkpoint, {}
+        own.embedding, own.head = own._matrix(self.embedding.module), self.head and own._matrix(self.head.module)
+        return own
+
+    def with_matrices(self, matrices: Mapping[str, StoredMatrix], stored_as: Format) -> Self:
+        """The model with these in the place of its own modules of the same names."""
+        other = copy.copy(self)
+        other._replaced, other.spec = matrices, replace(self.spec, format=stored_as)
+        return other
+
     def part(self, layer: int, part: Part, expert: int | None) -> StoredPart:
-        module, first_row = self._module(layer, part, expert)
-        return StoredPart(self._matrix(module), first_row)
+        module, rows = self._module(layer, part, expert)
+        return StoredPart(self._matrix(module), rows)
 
     def router(self, layer: int, experts: int) -> StoredMatrix:
         name = self._first_held(self.spec.family.layer.format(layer) + name for name in self.spec.family.routers)
         return self._matrix(Module(name, (experts,), self.spec.hidden_size))
 
-    def vector(self, name: str, length: int) -> StoredTensor:
-        return self._checkpoint[name].expect(FLOATS, (length,))
+    def norm(self, layer: int, norm: Norm) -> StoredTensor:
+        family, length = self.spec.family, self.spec.head_dim if norm in ("query", "key") else self.spec.hidden_size
+        return self._vector(f"{family.layer.format(layer)}{family.norms[norm]}.weight", length)
+
+    def final_norm(self) -> StoredTensor:
+        return self._vector(f"{self.spec.family.final_norm}.weight", self.spec.hidden_size)
 
     def bias(self, module: Module) -> StoredTensor:
-        return self.vector(f"{module.name}.bias", module.rows)
+        return self._vector(f"{module.name}.bias", module.rows)
 
     def has_bias(self, module: Module) -> bool:
         return f"{module.name}.bias" in self._checkpoint
@@ -84,17 +118,21 @@ class StoredModel:
         if unused := [name for name in names if name.rpartition(".")[2] in _MAIN_TENSORS]:
             _log.warning(f"The config has no use for {len(unused)} stored weight(s), such as {unused[0]}.")
 
+    def _vector(self, name: str, length: int) -> StoredTensor:
+        return self._checkpoint[name].expect(FLOATS, (length,))
+
     def _table(self, name: str) -> StoredMatrix:
         return self._matrix(Module(name, (self.spec.vocab_size,), self.spec.hidden_size))
 
-    def _module(self, layer: int, part: Part, expert: int | None) -> tuple[Module, int]:
+    def _module(self, layer: int, part: Part, expert: int | None) -> tuple[Module, range]:
         family = self.spec.family
         linears = family.linears if expert is None else family.expert_linears
         prefix = family.layer.format(layer)
         candidates = {prefix + name.format(expert): parts for name, parts in linears.items() if part in parts}
         name = self._first_held(candidates)
         heights = tuple(self.spec.shape_of(each, layer)[0] for each in candidates[name])
-        return Module(name, heights, self.spec.shape_of(part, layer)[1]), sum(heights[: candidates[name].index(part)])
+        first_row, (height, columns) = sum(heights[: candidates[name].index(part)]), self.spec.shape_of(part, layer)
+        return Module(name, heights, columns), range(first_row, first_row + height)
 
     def _first_held(self, modules: Iterable[str]) -> str:
         """If none is stored, the first is the one to miss."""
@@ -105,6 +143,8 @@ class StoredModel:
         return any(f"{module}.{suffix}" in self._checkpoint for suffix in _MAIN_TENSORS)
 
     def _matrix(self, module: Module) -> StoredMatrix:
+        if module.name in self._replaced:
+            return self._replaced[module.name]
         if module.name not in self._matrices:
             quantized = self._format.matrix(self._checkpoint, module) if self._format else None
             self._matrices[module.name] = quantized or self._plain(module)

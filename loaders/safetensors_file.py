@@ -7,7 +7,7 @@ from typing import Any
 from .errors import QinferError, unreadable
 from .stored import FETCH_AGAIN, TYPES, StoredTensor, check_not_a_pointer, truncated
 
-_LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
+LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def read_safetensors_header(path: Path) -> list[StoredTensor]:
@@ -18,7 +18,7 @@ def read_safetensors_header(path: Path) -> list[StoredTensor]:
             prefix = file.read(8)
             check_not_a_pointer(path, prefix)
             header_bytes = int.from_bytes(prefix, "little")
-            if header_bytes > min(file_bytes - 8, _LARGEST_HEADER_BYTES):
+            if header_bytes > min(file_bytes - 8, LARGEST_HEADER_BYTES):
                 raise QinferError(f"{path} is truncated, or is no safetensors file. {FETCH_AGAIN}")
             header = json.loads(file.read(header_bytes))
         header.pop("__metadata__", None)

@@ -27,6 +27,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def is_bare_utf8(path: Path) -> bool:
+    """transformers reads JSON only so, and editors on Windows save it otherwise."""
+    try:
+        with path.open("rb") as file:
+            return json.detect_encoding(file.read(4)) == "utf-8"
+    except OSError:
+        return False  # `read_json` has the words for this
+
+
 @dataclass(frozen=True, slots=True)
 class Settings:
     """Typed access to a JSON object. A null counts as absent, and a key with no default must be present."""

@@ -7,8 +7,9 @@ import torch
 
 from qkernels import Activation
 
+from .converted import read_manifest
 from .errors import QinferError
-from .families import FAMILIES, Experts, Family, Part
+from .families import ATTENTION, FAMILIES, MLP, Experts, Family, Part
 from .formats import Format, read_format
 from .rope import Rope, read_rope
 from .settings import LARGEST_COUNT, Settings
@@ -70,6 +71,18 @@ class ModelSpec:
         ropes = (layer.rope for layer in self.layers)
         return frozenset(rope.long_after for rope in ropes if rope.long_after and rope.long_frequencies)
 
+    def parts_of(self, layer: int, expert: int | None) -> tuple[Part, ...]:
+        """Those of one expert, or those that belong to none."""
+        if expert is not None:
+            return MLP
+        return ATTENTION if self.layers[layer].experts else (*ATTENTION, *MLP)
+
+    def all_parts(self, layer: int) -> list[tuple[Part, int | None]]:
+        """Each with its expert."""
+        experts = self.layers[layer].experts
+        owners = (None, *range(experts.count if experts else 0))
+        return [(part, expert) for expert in owners for part in self.parts_of(layer, expert)]
+
     def shape_of(self, part: Part, layer: int) -> tuple[int, int]:
         query_size, kv_size = self.query_heads * self.head_dim, self.kv_heads * self.head_dim
         mlp_size = self.layers[layer].mlp_size
@@ -79,8 +92,11 @@ class ModelSpec:
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    config = read_text_config(folder)
-    quantization, family = read_format(config), _family_of(config)
+    # The manifest comes first: a later version of the format may need a later config.
+    manifest, config = read_manifest(folder), read_text_config(folder)
+    quantization, family = manifest.format if manifest else read_format(config), _family_of(config)
+    if manifest and manifest.format.quantization == "none":
+        quantization = None
     config = config.with_defaults(family.defaults)
     _refuse_unsupported(config)
 

@@ -24,6 +24,7 @@ TYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
+TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 FLOATS = ("F16", "BF16", "F32", "F64")
 FETCH_AGAIN = "Download or copy the file again."
 MISMATCH = "Check that config.json and the weights belong together, or download them again."
@@ -37,6 +38,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     first_byte: int  # from the start of the file
     transposed: bool = False  # a matrix that lies column by column
+    known_finite: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -73,6 +75,9 @@ class StoredTensor:
         window = torch.empty(len(rows), *self.shape[1:], dtype=self.dtype, device="cpu")
         return self._fill(window, [rows.start * math.prod(self.shape[1:])])
 
+    def read_window(self, rows: range, columns: range) -> Tensor:
+        return self.read_rows(rows)[:, columns.start : columns.stop]
+
     def read_columns(self, columns: range) -> Tensor:
         height, width = self.shape
         if self.transposed:
@@ -99,7 +104,7 @@ class StoredTensor:
                         rest, at = rest[count:], at + count
         except OSError as error:
             raise unreadable(self.path, error) from None
-        if self.type_name in FLOATS and not torch.stack(window.aminmax()).isfinite().all():
+        if self.type_name in FLOATS and not self.known_finite and not torch.stack(window.aminmax()).isfinite().all():
             raise self.error("holds NaN or infinity")
         return window
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from qkernels import Backend, Block, Matrix, QuantizedWeight, Rows, Stack, Weight
+from qkernels import Backend, Block, Matrix, Rows, Stack, Weight
 
 from .cuts import ORDER_DTYPE, VECTOR_DTYPE, BlockCut, RankCuts, RowCut, VectorCut
 from .formats import StoredMatrix
-from .stored import MISMATCH
 
 Pieces = Sequence[tuple[StoredMatrix, RowCut]]
 
@@ -31,9 +30,7 @@ def load_weights(
     cuts: RankCuts, backend: Backend, device: torch.device, on_progress: Callable[[int], None]
 ) -> RankWeights:
     """`on_progress` is given the bytes of each block as it is finished."""
-    for bias in cuts.idle_biases:
-        if bias.read().any():
-            raise bias.error("is a bias that the config does not allow for", MISMATCH)
+    cuts.check_idle_biases()
     vectors = {name: _read_vector(cut).to(device) for name, cut in cuts.vectors.items()}
 
     # Allocating first finds a lack of memory at once, and keeps the bands from fragmenting the heap.
@@ -53,7 +50,7 @@ def _allocate(cut: BlockCut, backend: Backend, device: torch.device) -> Iterator
     if cut.input == "direct":
         yield Block(backend.allocate(cut.layout, device), None, zero_columns), cut.pieces
         return
-    orders = torch.stack([_own_columns(source, cut.columns)[1] for source, _ in cut.pieces]).to(device, ORDER_DTYPE)
+    orders = torch.stack([_input_order(source, cut.columns) for source, _ in cut.pieces]).to(device, ORDER_DTYPE)
     # Modules with the same input nearly always share their order. If not, they cannot share a matmul.
     runs = [cut.pieces] if (orders == orders[0]).all() else [(piece,) for piece in cut.pieces]
     for pieces, order in zip(runs, orders, strict=False):
@@ -66,36 +63,38 @@ def _fill(matrix: Matrix, cut: BlockCut, pieces: Pieces, device: torch.device) -
         return
     first_row = 0
     for source, rows in pieces:
-        ragged_columns = _own_columns(source, cut.columns)[0].to(device) if cut.input == "ragged" else None
-        for places, band in _bands(source, rows, first_row, device):
-            if ragged_columns is None:
-                matrix.write_rows(places, band.cut_columns(cut.held_columns))
-            else:
-                assert isinstance(band, QuantizedWeight)
-                matrix.write_rows(places, band.take_columns(ragged_columns).cut_columns(range(len(cut.held_columns))))
+        for places, band in _bands(source, rows, cut, first_row, device):
+            matrix.write_rows(places, band)
         first_row += len(rows.kept)
 
 
-def _bands(source: StoredMatrix, rows: RowCut, first_place: int, device: torch.device) -> Iterator[tuple[Rows, Weight]]:
-    """Yield full-width bands, each with the places of its rows in the rank's matrix."""
+def _bands(
+    source: StoredMatrix, rows: RowCut, cut: BlockCut, first_place: int, device: torch.device
+) -> Iterator[tuple[Rows, Weight]]:
+    """Yield bands of the rank's columns, each with the places of its rows in the rank's matrix."""
+
+    def read(band: range) -> Weight:
+        if cut.input == "ragged":
+            return source.read_scattered(band, cut.columns, device).cut_columns(range(len(cut.held_columns)))
+        return source.read_window(band, cut.held_columns, device)
+
     if rows.sorted_like is None:
         stored = range(rows.first_row + rows.kept.start, rows.first_row + rows.kept.stop)
         shift = first_place - stored.start
         for band in source.bands(stored):
-            yield slice(band.start + shift, band.stop + shift), source.read_rows(band, device)
+            yield slice(band.start + shift, band.stop + shift), read(band)
     elif rows.kept:
         wanted = _stored_rows(rows).to(device)
         for band in source.bands(range(int(wanted.min()), int(wanted.max()) + 1)):
             places = ((wanted >= band.start) & (wanted < band.stop)).nonzero().flatten()
             if len(places):
-                yield first_place + places, source.read_rows(band, device).cut_rows(wanted[places] - band.start)
+                yield first_place + places, read(band).cut_rows(wanted[places] - band.start)
 
 
-def _own_columns(source: StoredMatrix, columns: range) -> tuple[Tensor, Tensor]:
-    """Return where these true columns are among the sorted ones, and for each of those its place in the input."""
+def _input_order(source: StoredMatrix, columns: range) -> Tensor:
+    """For each of these true columns, once they are sorted by group, its place in the input."""
     order = source.column_order()
-    own = (order >= columns.start) & (order < columns.stop)
-    return own.nonzero().flatten(), order[own] - columns.start
+    return order[(order >= columns.start) & (order < columns.stop)] - columns.start
 
 
 def _stored_rows(rows: RowCut) -> Tensor:

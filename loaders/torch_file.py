@@ -9,9 +9,8 @@ from pathlib import Path
 import torch
 
 from .errors import QinferError, first_line, unreadable
-from .stored import FETCH_AGAIN, TYPES, StoredTensor, check_not_a_pointer
+from .stored import FETCH_AGAIN, TYPE_NAMES, StoredTensor, check_not_a_pointer
 
-_TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 # A zip record's fixed header, which ends with the lengths of the two fields between it and the data.
 _RECORD_HEADER = struct.Struct("<26xHH")
 _SAVE_AGAIN = "Load the model with transformers and save it with save_pretrained(), which writes safetensors."
@@ -60,7 +59,7 @@ def _locate(name: str, tensor: torch.Tensor, path: Path, record_bytes: dict[int,
     record_start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None) or 0
     offset = int(tensor.storage_offset()) * tensor.itemsize
     transposed = not tensor.is_contiguous()
-    type_name = _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
+    type_name = TYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
     stored = StoredTensor(name, path, type_name, tuple(tensor.shape), record_start + offset, transposed)
     in_one_piece = not transposed or (tensor.ndim == 2 and tensor.T.is_contiguous())
     if tensor.numel() and not (in_one_piece and offset + tensor.nbytes <= record_bytes.get(record_start, 0)):

@@ -9,7 +9,8 @@ import torch
 from qkernels import PAGE_TOKENS
 
 from .hardware import Machine
-from .loaders import ModelSpec, QinferError
+from .loaders import ModelSpec
+from .messages import OutOfMemoryError
 from .options import Options
 from .paging import Window, pages_for
 from .placement import Placement
@@ -53,7 +54,7 @@ class Budget:
             needed = sum(self.plans[rank].weight_bytes + self._process_bytes for rank in ranks)
             allowed = self._allowed_bytes(device) if self.placement.on_gpu else free_host_bytes
             if needed > allowed:
-                raise QinferError(
+                raise OutOfMemoryError(
                     f"Out of memory: the model and its {len(ranks)} worker(s) need {needed / GIB:.1f} GiB on {device}, "
                     f"where {allowed / GIB:.1f} GiB may be used. {self.advice()}"
                 )
@@ -80,7 +81,7 @@ class Budget:
         fitting = _largest(asked, lambda length: fits(pages_of(length), length))
         if fitting < asked and (self.options.max_model_len or fitting < PAGE_TOKENS):
             advice = self.advice(for_cache=True, shorter=fitting >= PAGE_TOKENS)
-            raise QinferError(f"Out of memory: the cache has room for {fitting} tokens, not for {asked}. {advice}")
+            raise OutOfMemoryError(f"Out of memory: the cache has room for {fitting} tokens, not for {asked}. {advice}")
         longest = fitting
         if not (lengths or self.options.max_model_len):
             longest = _largest(fitting, lambda length: under_cap(pages_of(length)))
@@ -156,7 +157,7 @@ class Budget:
 def check_worker_count(ranks: int, free_host_bytes: int) -> None:
     """Every worker takes host memory, on a GPU machine too. This comes before the plan, which grows with the ranks."""
     if ranks * _CPU_PROCESS_BYTES > free_host_bytes:
-        raise QinferError(
+        raise OutOfMemoryError(
             f"Out of memory: this machine's {free_host_bytes / GIB:.1f} GiB of free memory cannot hold {ranks} "
             "worker(s). Try a lower --tp, or closing other programs."
         )

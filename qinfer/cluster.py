@@ -1,5 +1,6 @@
 """The ranks as the caller's process sees them: it sends requests, and their results come back to whoever waits."""
 
+import copy
 import itertools
 import queue
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +36,7 @@ class Cluster:
         self._request_ids = itertools.count()
         self._replies = _Mailbox()
         self._mailboxes: dict[int, _Mailbox] = {}
-        self._ending: str | None = None
+        self._ending: QinferError | None = None
         self._has_cache = False
         try:
             self._pool = WorkerPool(self._ranks, budget.placement.interpreted, self._route)
@@ -55,7 +56,7 @@ class Cluster:
             if isinstance(message, kind):
                 replies[rank] = message
             elif isinstance(message, Progress) and on_progress:
-                on_progress(message.loaded_bytes)
+                on_progress(message.amount)
         return [replies[rank] for rank in range(self._ranks)]
 
     @contextmanager
@@ -74,7 +75,7 @@ class Cluster:
         self._pool.send(0, Abort([each for each in request_ids if self._mailboxes.pop(each, None)]))
 
     def close(self) -> None:
-        self._end("This LLM is closed. Make a new one.")
+        self._end(QinferError("This LLM is closed. Make a new one."))
         self._pool.close()
 
     def _take(self, mailbox: _Mailbox) -> tuple[int, object]:
@@ -82,12 +83,14 @@ class Cluster:
             raise QinferError("An LLM cannot be used in a fork of the process that made it. Make it after the fork.")
         letter = None if self._ending else mailbox.get()
         if letter is None:
-            raise QinferError(self._ending)
+            assert self._ending is not None
+            # A copy: the one that is kept would keep its traceback, and so the LLM, alive.
+            raise copy.copy(self._ending)
         return letter
 
     def _route(self, rank: int, message: object) -> None:
         if isinstance(message, Failed):
-            self._end(self._explain(rank, message))
+            self._end(message.as_error(rank, self._budget.step_advice() if self._has_cache else self._budget.advice()))
         elif isinstance(message, StepDone):
             speed = self.prefill if message.prefilled else self.decode
             speed.tokens += message.tokens
@@ -98,20 +101,10 @@ class Cluster:
         else:
             self._replies.put((rank, message))
 
-    def _end(self, reason: str) -> None:
+    def _end(self, reason: QinferError) -> None:
         self._ending = self._ending or reason
         for mailbox in {self._replies, *self._mailboxes.copy().values()}:
             mailbox.put(None)
-
-    def _explain(self, rank: int, failure: Failed) -> str:
-        if failure.kind == "input":
-            return failure.message
-        advice = self._budget.step_advice() if self._has_cache else self._budget.advice()
-        if failure.kind == "memory":
-            return f"Out of memory: {failure.message}. {advice}"
-        if failure.kind == "killed":
-            return f"Worker {rank} was killed, perhaps for lack of memory. {advice}"
-        return f"Worker {rank} failed: {failure.message}. Set QINFER_DEBUG=1 to see all of its output."
 
 
 class Submission:

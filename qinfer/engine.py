@@ -9,20 +9,18 @@ from typing import Any
 
 import torch
 
-from .budget import Budget, check_worker_count
 from .cluster import Cluster
 from .completion import Completion
-from .hardware import free_host_bytes, this_machine
-from .loaders import QinferError, StoredModel, find_model, read_generation_defaults, read_spec
+from .loaders import ModelSpec, QinferError, read_generation_defaults
 from .messages import Limits, Load, Loaded, Logits, Ready, Sampling, Token
-from .options import Options
-from .placement import place
-from .plan import layer_kind, make_plan
 from .progress import progress_bar
 from .sampling_params import SamplingParams
+from .setup import Setup
 from .tokenizer import Tokenizer
 
 _log = logging.getLogger("qinfer")
+
+OVERFLOWED = "The model's logits overflowed. Use --dtype float32, or bfloat16 on a card newer than a T4."
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,30 +34,12 @@ class RankMemory:
 class Engine:
     """Making one sets its workers loading. Prompts can be encoded and checked meanwhile; then call `start`."""
 
-    def __init__(self, options: Options) -> None:
-        check_worker_count(options.ranks, free_host_bytes())
-        source = find_model(options.model, options.revision, options.download_dir)
-        self.spec = read_spec(source.folder)
+    def __init__(self, setup: Setup) -> None:
+        self._budget = setup.budget
+        options, plans = setup.budget.options, setup.budget.plans
+        self.spec, self.placement = setup.model.spec, setup.budget.placement
         self.context = options.max_model_len or self.spec.max_context
-        if self.context > self.spec.max_context:
-            raise QinferError(
-                f"{options.model} has a context of {self.spec.max_context} tokens, not {self.context}. "
-                "Lower --max-model-len, or leave it out."
-            )
-        if source.hub_files:
-            layer_kind(self.spec, options)  # a wrong --quant is refused before the weights are downloaded
-        source.download_tokenizer()
-        self.defaults = read_generation_defaults(source.folder)
-        source.download_weights()
-        model = StoredModel(self.spec, source.folder)
-        self.spec = model.spec
-
-        machine = this_machine(with_gpus=options.device != "cpu")
-        self.placement = place(options, machine, model.dtype)
-        plans = make_plan(model, options, self.placement.dtype)
-        model.warn_of_unused_weights()
-        self._budget = Budget(self.spec, options, machine, self.placement, plans)
-        self._budget.check_weights(free_host_bytes())
+        self.defaults = read_generation_defaults(setup.model.folder)
         self._seeds = random.Random(options.seed)
         self._for_more_context = "Raise --max-model-len for more."
         self.ranks: list[RankMemory] = []
@@ -69,7 +49,7 @@ class Engine:
             vocabularies = tuple(plan.shard.vocabulary for plan in plans)
             loads = [Load(rank, self.spec, self.placement, plan, vocabularies) for rank, plan in enumerate(plans)]
             self.cluster.tell_each(loads)
-            self._tokenizer = Tokenizer(source.folder) if Tokenizer.exists_in(source.folder) else None
+            self._tokenizer = Tokenizer.of(setup.model.folder)
         except BaseException:
             self.close()
             raise
@@ -118,11 +98,7 @@ class Engine:
             way_out = "Shorten it." + (f" {self._for_more_context}" if self.context < self.spec.max_context else "")
             holds = f"{self.context}" + (", the answer included" if answer_tokens else "")
             raise QinferError(f"The prompt has {len(prompt)} tokens, but the context holds {holds}. {way_out}")
-        if outside := [token for token in prompt if not 0 <= token < self.spec.vocab_size]:
-            raise QinferError(
-                f"Token id {outside[0]} is outside the model's vocabulary of {self.spec.vocab_size}. "
-                "Use the tokenizer that belongs to the model."
-            )
+        check_token_ids(prompt, self.spec)
 
     def prepare(self, prompt: Sequence[int], params: SamplingParams) -> list[Completion]:
         """Check a request, and return its `n` answers, still empty."""
@@ -142,9 +118,7 @@ class Engine:
                 if completion.output.finish_reason:
                     continue  # the workers ran on past a stop string
                 if not isinstance(result, Token):
-                    raise QinferError(
-                        "The model's logits overflowed. Use --dtype float32, or bfloat16 on a card newer than a T4."
-                    )
+                    raise QinferError(OVERFLOWED)
                 piece = completion.add(result.id, result.finish_reason)
                 if completion.output.finish_reason:
                     submission.abort(place)
@@ -154,13 +128,21 @@ class Engine:
     def logits(self, prompt: Sequence[int]) -> torch.Tensor:
         self.check_prompt(prompt, answer_tokens=0)
         logits, filled = torch.empty(len(prompt), self.spec.vocab_size, dtype=torch.float32, device="cpu"), 0
+        for rows in self.stream_logits(prompt):
+            logits[filled : filled + len(rows)] = rows
+            filled += len(rows)
+        return logits
+
+    def stream_logits(self, prompt: Sequence[int]) -> Generator[torch.Tensor, None, None]:
+        """Yield float32 [positions, vocabulary], a step's worth at a time."""
+        self.check_prompt(prompt, answer_tokens=0)
+        missing = len(prompt)
         with self.cluster.submit([(list(prompt), None)]) as submission:
-            while filled < len(prompt):
+            while missing:
                 _, result = submission.next_result()
                 assert isinstance(result, Logits)
-                logits[filled : filled + len(result.rows)] = torch.from_numpy(result.rows)
-                filled += len(result.rows)
-        return logits
+                missing -= len(result.rows)
+                yield torch.from_numpy(result.rows)
 
     def _sampling(self, completion: Completion) -> Sampling:
         params = completion.params
@@ -170,3 +152,11 @@ class Engine:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         max_length = min(len(completion.prompt) + (params.max_tokens or self.context), self.context)
         return Sampling(params, f"{seed}/{completion.output.index}", end_tokens, max_length)
+
+
+def check_token_ids(token_ids: Sequence[int], spec: ModelSpec) -> None:
+    if outside := [token for token in token_ids if not 0 <= token < spec.vocab_size]:
+        raise QinferError(
+            f"Token id {outside[0]} is outside the model's vocabulary of {spec.vocab_size}. "
+            "Use the tokenizer that belongs to the model."
+        )

@@ -15,6 +15,7 @@ from .engine import Engine
 from .loaders import QinferError
 from .options import parse_options
 from .outputs import RequestOutput
+from .preparation import prepared
 from .progress import progress_bar
 from .sampling_params import SamplingParams
 from .tokenizer import Message
@@ -53,7 +54,11 @@ class LLM:
         *,
         quantization: str | None = None,
         quantize_head: bool = False,
-        tensor_parallel_size: int = 1,
+        bits: int | None = None,
+        group_size: int | None = None,
+        calibration: str | os.PathLike[str] | None = None,
+        calibration_tokens: int | None = None,
+        tensor_parallel_size: int | None = None,
         pipeline_parallel_size: int = 1,
         kv_cache_dtype: str = "auto",
         dtype: str | torch.dtype = "auto",
@@ -77,6 +82,10 @@ class LLM:
             model,
             quantization=quantization,
             quantize_head=quantize_head,
+            bits=bits,
+            group_size=group_size,
+            calibration=calibration,
+            calibration_tokens=calibration_tokens,
             tensor_parallel_size=tensor_parallel_size,
             pipeline_parallel_size=pipeline_parallel_size,
             kv_cache_dtype=kv_cache_dtype,
@@ -92,13 +101,14 @@ class LLM:
             download_dir=download_dir,
             load_format=load_format,
         )
-        self._engine = Engine(options)
-        self._finalizer = weakref.finalize(self, self._engine.close)
-        try:
-            self._engine.start()
-        except BaseException:
-            self.close()
-            raise
+        with prepared(options) as setup:
+            self._engine = Engine(setup)
+            self._finalizer = weakref.finalize(self, self._engine.close)
+            try:
+                self._engine.start()
+            except BaseException:
+                self.close()
+                raise
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: ParamsForEach = None, *, use_tqdm: bool = True

@@ -1,13 +1,13 @@
 """What the caller's process and its own workers say to each other, over a private socket pair."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .loaders import ModelSpec
+from .loaders import ModelSpec, QinferError
 from .outputs import FinishReason
 from .paging import Window
 from .placement import Placement
@@ -25,8 +25,21 @@ class Load:
 
 
 @dataclass(frozen=True, slots=True)
+class Errand:
+    """Sent in place of `Load`. The work is given a function to report its progress to."""
+
+    work: Callable[[Callable[[int], None]], None]
+    threads: int
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    error: OSError | None = None  # the caller knows better what to advise
+
+
+@dataclass(frozen=True, slots=True)
 class Progress:
-    loaded_bytes: int
+    amount: int  # while loading, in bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +114,20 @@ class StepDone:
     results: dict[int, Result] = field(default_factory=dict)
 
 
+class OutOfMemoryError(QinferError):
+    """For callers that have another way to try."""
+
+
 @dataclass(frozen=True, slots=True)
 class Failed:
     kind: Literal["input", "memory", "killed", "unexpected"]
     message: str
+
+    def as_error(self, rank: int, memory_advice: str) -> QinferError:
+        if self.kind == "memory":
+            return OutOfMemoryError(f"Out of memory: {self.message}. {memory_advice}")
+        if self.kind == "killed":
+            return OutOfMemoryError(f"Worker {rank} was killed, perhaps for lack of memory. {memory_advice}")
+        if self.kind == "input":
+            return QinferError(self.message)
+        return QinferError(f"Worker {rank} failed: {self.message}. Set QINFER_DEBUG=1 to see all of its output.")

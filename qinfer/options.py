@@ -1,7 +1,8 @@
 """The settings that `LLM` and the commands share, checked once and reduced to one spelling."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -32,6 +33,21 @@ _LOAD_FORMATS = {"auto": "auto", "hf": "auto", "safetensors": "auto", "pt": "aut
 
 
 @dataclass(frozen=True, slots=True)
+class GptqOptions:
+    """None stands for the default."""
+
+    bits: int | None = None
+    group_size: int | None = None  # -1 is a whole row
+    calibration: Path | None = None
+    calibration_tokens: int | None = None
+
+    @property
+    def flags(self) -> dict[str, object]:
+        """Those that were given."""
+        return {f"--{name.replace('_', '-')}": value for name, value in asdict(self).items() if value is not None}
+
+
+@dataclass(frozen=True, slots=True)
 class Options:
     """None stands for "auto"."""
 
@@ -40,7 +56,9 @@ class Options:
     download_dir: str | None
     quantization: str
     quantize_head: bool
+    gptq: GptqOptions
     ranks: int
+    chose_ranks: bool  # if not, a converted folder's own count takes the place of `ranks`
     kv_cache: CacheKind
     dtype: torch.dtype | None
     backend: BackendName | None
@@ -60,7 +78,11 @@ def parse_options(
     load_format: object = "auto",
     quantization: object = None,
     quantize_head: bool = False,
-    tensor_parallel_size: object = 1,
+    bits: object = None,
+    group_size: object = None,
+    calibration: object = None,
+    calibration_tokens: object = None,
+    tensor_parallel_size: object = None,
     pipeline_parallel_size: object = 1,
     kv_cache_dtype: object = "auto",
     dtype: object = "auto",
@@ -79,6 +101,16 @@ def parse_options(
         refuse("The model", model, "a Hub name or a folder")
     if pipeline_parallel_size != 1:
         refuse("The pipeline-parallel size", pipeline_parallel_size, "1 (--tp takes any number of GPUs)")
+    if bits not in (None, 4, 8):
+        refuse("--bits", bits, "4 or 8")
+    if not isinstance(calibration, str | os.PathLike | None) or calibration == "":
+        refuse("--calibration", calibration, "the name of a file")
+    gptq = GptqOptions(
+        bits=optional("--bits", bits, 4),
+        group_size=-1 if group_size == -1 else optional("--group-size (or -1 for whole rows)", group_size, 1),
+        calibration=None if calibration is None else Path(calibration).expanduser(),
+        calibration_tokens=optional("--calibration-tokens", calibration_tokens, 2),
+    )
     implied_quantization = choice("The load format", load_format, _LOAD_FORMATS)
     return Options(
         model=os.fspath(model),
@@ -86,7 +118,9 @@ def parse_options(
         download_dir=None if download_dir is None else os.fspath(download_dir),
         quantization=choice("The quantization", quantization or implied_quantization, _QUANTIZATIONS),
         quantize_head=quantize_head,
-        ranks=whole_number("The tensor-parallel size", tensor_parallel_size, 1),
+        gptq=gptq,
+        ranks=optional("The tensor-parallel size", tensor_parallel_size, 1) or 1,
+        chose_ranks=tensor_parallel_size is not None,
         kv_cache=choice("The KV cache type", kv_cache_dtype, _CACHES),
         dtype=choice("The dtype", dtype, _DTYPES),
         backend=choice("The backend", backend, _BACKENDS),

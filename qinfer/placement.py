@@ -7,7 +7,7 @@ import torch
 
 from qkernels import BackendName
 
-from .hardware import Machine
+from .hardware import Gpu, Machine
 from .loaders import QinferError
 from .options import Options
 
@@ -54,13 +54,17 @@ class Placement:
             _log.warning(f"{len(self.devices)} ranks share {cards} GPU(s), over gloo. --tp {cards} is faster.")
 
 
-def place(options: Options, machine: Machine, checkpoint_dtype: torch.dtype) -> Placement:
+def usable_gpus(options: Options, machine: Machine) -> tuple[Gpu, ...]:
     if options.device == "cuda" and not machine.gpus:
         raise QinferError("PyTorch sees no GPU. Check the driver and that torch is a CUDA build, or use --device cpu.")
+    return () if options.device == "cpu" else machine.gpus
+
+
+def place(options: Options, machine: Machine, checkpoint_dtype: torch.dtype) -> Placement:
+    gpus = usable_gpus(options, machine)[: options.ranks]
     if options.backend == "triton" and not machine.has_triton:
         raise QinferError("Triton is not installed. Run `pip install triton`, or use --backend torch.")
 
-    gpus = () if options.device == "cpu" else machine.gpus[: options.ranks]
     oldest = min(gpus, key=lambda gpu: gpu.capability, default=None)
     triton_fits = oldest is not None and oldest.capability >= _OLDEST_TRITON_CARD
     triton_fits &= machine.has_triton and machine.has_compiler

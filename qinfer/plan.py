@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,11 +32,12 @@ class RankPlan:
 
 def make_plan(model: StoredModel, options: Options, dtype: torch.dtype) -> list[RankPlan]:
     spec = model.spec
-    types = WeightTypes(layer_kind(spec, options), "fp8" if options.quantize_head else "dense", dtype)
+    types = weight_types(spec, options, dtype)
     unit = _DENSE_UNIT if types.layers == "dense" and spec.format is None else COLUMN_TILE
+    as_converted = len(model.shards) == options.ranks and _cover(model.shards, spec)
     plans = []
-    for shard in shard_model(spec, options.ranks, unit):
-        cuts = cut_model(model, shard, types)
+    for rank, shard in enumerate(model.shards if as_converted else shard_model(spec, options.ranks, unit)):
+        cuts = cut_model(model.for_rank(rank, options.ranks), shard, types)
         caches = tuple(CacheLayout(options.kv_cache, len(each.kv_heads), spec.head_dim, dtype) for each in shard.layers)
         page_bytes = dict.fromkeys(spec.windows, 0)
         for layer, cache in zip(spec.layers, caches, strict=True):
@@ -45,14 +46,23 @@ def make_plan(model: StoredModel, options: Options, dtype: torch.dtype) -> list[
     return plans
 
 
+def weight_types(spec: ModelSpec, options: Options, dtype: torch.dtype) -> WeightTypes:
+    return WeightTypes(layer_kind(spec, options), "fp8" if options.quantize_head else "dense", dtype)
+
+
 def layer_kind(spec: ModelSpec, options: Options) -> WeightKind:
     """What the layers' unquantized matrices become. A checkpoint that is quantized runs as it is stored."""
     asked = options.quantization
+    if asked == "gptq" and spec.format is None:
+        return "int8" if options.gptq.bits == 8 else "int4"
+    if flags := options.gptq.flags:
+        way_out = f"{options.model} is already quantized, so leave" if spec.format else "Add --quant gptq, or leave"
+        raise QinferError(f"{next(iter(flags))} is for calibrating GPTQ. {way_out} it out.")
     if spec.format is None:
         if asked not in _QUANTIZED_WHILE_LOADING:
             raise QinferError(
                 f"--quant {asked} needs a checkpoint in that format, and {options.model} is not quantized. "
-                "Use --quant fp8 or --quant nf4, which quantize while loading."
+                "Use --quant fp8, nf4 or gptq, which quantize a 16-bit model."
             )
         return _QUANTIZED_WHILE_LOADING[asked]
     if asked not in ("auto", *spec.format.names):
@@ -75,6 +85,15 @@ def shard_model(spec: ModelSpec, ranks: int, mlp_unit: int) -> list[Shard]:
             own_layers.append(LayerShard(heads, kv_heads, mlp))
     vocabularies = split(spec.vocab_size, ranks, unit=_DENSE_UNIT)
     return [Shard(vocabulary, tuple(own)) for vocabulary, own in zip(vocabularies, layers, strict=True)]
+
+
+def _cover(shards: Sequence[Shard], spec: ModelSpec) -> bool:
+    """Whether stored cuts are still those of the model: its config may have been edited since."""
+    sizes = [(spec.query_heads, spec.kv_heads, layer.mlp_size) for layer in spec.layers]
+    return sum(len(shard.vocabulary) for shard in shards) == spec.vocab_size and sizes == [
+        (sum(len(s.query_heads) for s in own), max(s.kv_heads.stop for s in own), sum(len(s.mlp) for s in own))
+        for own in zip(*(shard.layers for shard in shards), strict=True)
+    ]
 
 
 def split(size: int, ranks: int, turn: int = 0, unit: int = 1) -> list[range]:

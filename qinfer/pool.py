@@ -45,7 +45,7 @@ class WorkerPool:
         self._closed = False
         try:
             for rank in range(ranks):
-                self._spawn(rank, _environment(interpret_triton))
+                self._spawn(rank, worker_environment(interpret_triton))
         except BaseException:
             self.close()
             raise
@@ -147,7 +147,7 @@ class WorkerPool:
         return self._folder / f"rank-{rank}.log"
 
 
-def _environment(interpret_triton: bool) -> dict[str, str]:
+def worker_environment(interpret_triton: bool) -> dict[str, str]:
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
     return {
         **_MALLOC_DEFAULTS,

@@ -1,15 +1,46 @@
+"""Progress on stderr."""
+
+import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import Progress
 
+_log = logging.getLogger("qinfer")
+
+_LOG_PERIOD_S = 30
+# rich's own half minute is too short for steps that take longer than that.
+_SPEED_PERIOD_S = 3600
+
 
 @contextmanager
-def progress_bar(label: str, total: int, shown: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yield a function that advances a bar on stderr. The bar is drawn only on a terminal, and then erased."""
+def progress_bar(
+    label: str, total: int, shown: bool = True, logged: bool = False, done: int = 0
+) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances a bar with the time left. The bar is drawn only on a terminal, and then erased.
+
+    Elsewhere, work that is `logged` gets a line now and then.
+    """
     console = Console(stderr=True)
-    hidden = not (shown and console.is_terminal)
-    with Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False, disable=hidden) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda amount: bar.advance(task, amount)
+    with Progress(
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        speed_estimate_period=_SPEED_PERIOD_S,
+        disable=not (shown and console.is_terminal),
+    ) as bar:
+        task_id, last_line = bar.add_task(label, total=total, completed=done), time.monotonic()
+        [task] = bar.tasks
+
+        def advance(amount: int) -> None:
+            nonlocal last_line
+            bar.advance(task_id, amount)
+            if logged and bar.disable and time.monotonic() > last_line + _LOG_PERIOD_S and task.time_remaining:
+                _log.warning(f"{label}: {task.percentage:.0f}%, {timedelta(seconds=task.time_remaining)} left")
+                last_line = time.monotonic()
+
+        yield advance

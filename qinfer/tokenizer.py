@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .checks import refuse
-from .loaders import VOCABULARY_FILES, QinferError, first_line, read_json
+from .loaders import VOCABULARY_FILES, QinferError, first_line, is_bare_utf8, read_json
 
 Message = Mapping[str, Any]
 
@@ -32,9 +32,14 @@ class Tokenizer:
             self.inner.chat_template = self.inner.chat_template.removeprefix("\ufeff")
         self._known_ids = frozenset(self.inner.get_vocab().values())
 
-    @staticmethod
-    def exists_in(folder: Path) -> bool:
-        return any((folder / name).exists() for name in VOCABULARY_FILES)
+    @classmethod
+    def of(cls, folder: Path) -> "Tokenizer | None":
+        return cls(folder) if any((folder / name).exists() for name in VOCABULARY_FILES) else None
+
+    @property
+    def opening_tokens(self) -> list[int]:
+        """The beginning-of-sequence token, if `encode` puts one first."""
+        return [token for token in self.encode("a")[:1] if token == self.inner.bos_token_id]
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -64,7 +69,7 @@ class Tokenizer:
             raise QinferError("This model has no chat template. Pass chat_template=, or use generate().")
         if not messages or not all(isinstance(each, Mapping) and {"role", "content"} <= set(each) for each in messages):
             raise QinferError('A chat must be a list of messages such as {"role": "user", "content": "Hi"}.')
-        plain = [{**message, "content": _text_of(message["content"])} for message in messages]
+        plain = [{**message, "content": text_of(message["content"])} for message in messages]
         try:
             return str(self.inner.apply_chat_template(plain, tokenize=False, **template_options))
         # A template is a program, and may fail in any way.
@@ -92,7 +97,7 @@ def _load(folder: Path) -> Any:
     return PreTrainedTokenizerFast.from_pretrained(folder, **options)
 
 
-def _text_of(content: Any) -> str | None:
+def text_of(content: Any) -> str | None:
     """OpenAI's messages may hold a list of parts, which most templates would print as Python does."""
     if content is None or isinstance(content, str):
         return content
@@ -105,8 +110,7 @@ def _text_of(content: Any) -> str | None:
 
 @contextmanager
 def _readable_copy(folder: Path) -> Iterator[Path]:
-    """transformers reads JSON only as bare UTF-8, and editors on Windows save it otherwise."""
-    odd_files = [path for name in _JSON_FILES if (path := folder / name).is_file() and not _is_bare_utf8(path)]
+    odd_files = [path for name in _JSON_FILES if (path := folder / name).is_file() and not is_bare_utf8(path)]
     if not odd_files:
         yield folder
         return
@@ -117,11 +121,3 @@ def _readable_copy(folder: Path) -> Iterator[Path]:
             else:
                 Path(copy, path.name).symlink_to(path)
         yield Path(copy)
-
-
-def _is_bare_utf8(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return json.detect_encoding(file.read(4)) == "utf-8"
-    except OSError:
-        return False  # `read_json` has the words for this

@@ -1,3 +1,4 @@
+import itertools
 import os
 from pathlib import Path
 
@@ -54,3 +55,19 @@ def real_model():
     except QinferError as error:
         pytest.skip(f"needs {DEFAULT_MODEL}: {error}")
     return DEFAULT_MODEL
+
+
+@pytest.fixture
+def converted(tmp_path):
+    """converted(source, quantization="nf4", tensor_parallel_size=2) is a new folder that `convert` wrote."""
+    from qinfer.conversion import convert
+    from qinfer.options import parse_options
+
+    count = itertools.count()
+
+    def folder_of(source, as_hf=False, **options):
+        out = tmp_path / f"converted-{next(count)}"
+        convert(parse_options(source, **options), str(out), as_hf)
+        return out
+
+    return folder_of

@@ -3,16 +3,14 @@
 A quantizer takes a weight and returns its stored tensors, by suffix, and its decoded value.
 """
 
-import importlib
-import importlib.util
+import json
 import math
-import sys
-import types
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from benchmarks.textbook_gptq import import_auto_gptq
 from tests.models import edited_copy, nf4_round_trip
 
 
@@ -50,17 +48,18 @@ def values_of(grid):
     return (grid.codes - grid.zeros[:, grid.groups]) * grid.scales[:, grid.groups]
 
 
+def auto_gptq_module(name):
+    try:
+        return import_auto_gptq(name)
+    except ModuleNotFoundError as error:
+        pytest.skip(str(error))
+
+
 def auto_gptq_pack(grid, bits):
-    if not (found := importlib.util.find_spec("auto_gptq")):
-        pytest.skip("needs auto-gptq: pip install --no-deps auto-gptq==0.7.1")
-    if "auto_gptq" not in sys.modules:
-        # Its __init__ fails beside transformers 5, but its layers work.
-        sys.modules["auto_gptq"] = types.ModuleType("auto_gptq")
-        sys.modules["auto_gptq"].__path__, sys.modules["auto_gptq"].__spec__ = found.submodule_search_locations, found
     rows, columns = grid.codes.shape
     linear = torch.nn.Linear(columns, rows, bias=False)
     linear.weight.data = values_of(grid)
-    layer = importlib.import_module("auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear(
+    layer = auto_gptq_module("nn_modules.qlinear.qlinear_cuda").QuantLinear(
         bits, int((grid.groups == 0).sum()), columns, rows, bias=False, weight_dtype=torch.float32
     )
     layer.pack(linear, grid.scales.clone(), grid.zeros.clone(), grid.groups.int())
@@ -172,3 +171,26 @@ def compressed_tensors(layout, bits, group_size, symmetric, act_order=False):
 
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}, quantize
+
+
+def decoded_by_auto_gptq(folder, target):
+    """A float32 copy of a GPTQ folder. auto-gptq's layers are made from the settings, and load the tensors strictly."""
+    settings = json.loads((folder / "quantize_config.json").read_bytes())
+    quant_linear = auto_gptq_module("nn_modules.qlinear.qlinear_cuda").QuantLinear
+
+    def decode(tensors):
+        for module in [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]:
+            state = {suffix: tensors.pop(f"{module}.{suffix}") for suffix in ("qweight", "qzeros", "scales", "g_idx")}
+            columns, rows = len(state["g_idx"]), state["scales"].shape[1]
+            layer = quant_linear(
+                settings["bits"], settings["group_size"], columns, rows, False, weight_dtype=torch.float32
+            )
+            layer.load_state_dict(state)
+            tensors[f"{module}.weight"] = layer(torch.eye(columns)).T.contiguous()
+
+    decoded = edited_copy(folder, target, tensors=decode)
+    (decoded / "quantize_config.json").unlink()
+    config = json.loads((decoded / "config.json").read_bytes())
+    assert config.pop("quantization_config") == settings
+    (decoded / "config.json").write_text(json.dumps(config))
+    return decoded

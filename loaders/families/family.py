@@ -12,6 +12,7 @@ Norm = Literal["before_attention", "after_attention", "before_mlp", "after_mlp",
 Linears = Mapping[str, tuple[Part, ...]]
 
 ATTENTION: tuple[Part, ...] = ("query", "key", "value", "out")
+MLP: tuple[Part, ...] = ("gate", "up", "down")
 LINEARS: Linears = {
     "self_attn.q_proj": ("query",),
     "self_attn.k_proj": ("key",),

@@ -1,6 +1,6 @@
-from .family import ATTENTION, Family
+from .family import ATTENTION, MLP, Family
 
 LLAMA = Family(
     defaults={"max_position_embeddings": 2048, "rms_norm_eps": 1e-6},
-    bias_keys={"attention_bias": ATTENTION, "mlp_bias": ("gate", "up", "down")},
+    bias_keys={"attention_bias": ATTENTION, "mlp_bias": MLP},
 )

@@ -10,9 +10,21 @@ from .compressed_tensors import CompressedTensors
 from .format import Format, Module, StoredMatrix
 from .fp8 import Fp8
 from .gptq import Gptq
+from .native import Native, NativeMatrix, Scheme
 from .plain import DecodedMatrix, PlainMatrix
 
-__all__ = ["SETTINGS_FILES", "DecodedMatrix", "Format", "Module", "PlainMatrix", "StoredMatrix", "read_format"]
+__all__ = [
+    "SETTINGS_FILES",
+    "DecodedMatrix",
+    "Format",
+    "Module",
+    "Native",
+    "NativeMatrix",
+    "PlainMatrix",
+    "Scheme",
+    "StoredMatrix",
+    "read_format",
+]
 
 _READERS: dict[str, Callable[[Settings], Format]] = {
     "gptq": Gptq.read,

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from qkernels import Weight, WeightLayout
+from qkernels import Groups, QuantizedWeight, Weight, WeightKind, WeightLayout
 
 from ..checkpoint import Checkpoint
 
@@ -39,6 +39,32 @@ class StoredMatrix(ABC):
     @abstractmethod
     def read_rows(self, rows: range, device: torch.device) -> Weight:
         """Return whole rows, their columns in `column_order`."""
+
+    def read_window(self, rows: range, columns: range, device: torch.device) -> Weight:
+        """Return these of the columns that `read_rows` returns. Any past the edge are padding."""
+        return self.read_rows(rows, device).cut_columns(columns)
+
+    def read_scattered(self, rows: range, columns: range, device: torch.device) -> QuantizedWeight:
+        """Return these true columns of a reordered matrix, sorted by group."""
+        band, order = self.read_rows(rows, device), self.column_order().to(device)
+        assert isinstance(band, QuantizedWeight)
+        return band.take_columns(((order >= columns.start) & (order < columns.stop)).nonzero().flatten())
+
+    def read_unsorted(self, rows: range, device: torch.device) -> Weight:
+        """Return whole rows, their columns in the true order."""
+        band = self.read_rows(rows, device)
+        if isinstance(band, QuantizedWeight) and self.is_reordered:
+            return band.take_columns(self.column_order().argsort().to(device))
+        return band
+
+    def column_groups(self) -> Tensor:
+        """The group of each true column."""
+        assert isinstance(self.layout.groups, Groups)
+        return self.layout.groups.of(self.column_order().argsort())
+
+    def quantized(self, kind: WeightKind) -> "StoredMatrix":
+        """The matrix as this kind, if it is stored unquantized."""
+        return self
 
     def bands(self, rows: range) -> Iterator[range]:
         height = max(self.band_values // self.layout.columns, 1)

@@ -30,6 +30,8 @@ from .integers import (
 
 _log = logging.getLogger("qinfer")
 
+# A word whose every field is 1, by the bits of a field.
+ONES = {4: 0x11111111, 8: 0x01010101}
 _SAMPLED_ROWS = 1024
 # In steps of the grid. Trained weights were seen to average within a quarter of one, at 8 bits too.
 _NEAR = 0.35
@@ -51,7 +53,7 @@ class GptqMatrix(IntegerMatrix):
         packed = self.qzeros.read_columns(words).to(device)
         if self.version == 1:
             # It stores each zero point less 1. A zero point of 0 has borrowed from the next, so whole words are added.
-            packed += 0x11111111 if self.bits == 4 else 0x01010101
+            packed += ONES[self.bits]
         return codes, scales, unpack_words(packed, self.bits)[:, own].T
 
 

@@ -48,6 +48,11 @@ class PlainMatrix(StoredMatrix):
         weight = quantize_nf4(self.values.read_rows(range(first, stop)).to(device))
         return weight.cut_rows(slice(rows.start - first, rows.stop - first))
 
+    def read_window(self, rows: range, columns: range, device: torch.device) -> Weight:
+        if self.layout.kind == "dense":
+            return DenseWeight(self.values.read_window(rows, columns).to(device))
+        return super().read_window(rows, columns, device)
+
 
 @dataclass(frozen=True)
 class DecodedMatrix(StoredMatrix):
@@ -62,5 +67,4 @@ class DecodedMatrix(StoredMatrix):
         )
 
     def read_rows(self, rows: range, device: torch.device) -> Weight:
-        values = self.source.read_rows(rows, device).decode()
-        return DenseWeight(values[:, self.source.column_order().argsort().to(device)])
+        return DenseWeight(self.source.read_unsorted(rows, device).decode())

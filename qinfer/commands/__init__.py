@@ -8,11 +8,13 @@ from typing import NoReturn
 
 import click
 
+from .convert import convert
+from .eval import evaluate
 from .run import run
 
 
 @click.group(
-    commands=[run],
+    commands=[run, convert, evaluate],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 110,

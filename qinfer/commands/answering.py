@@ -12,9 +12,10 @@ from ..completion import Completion
 from ..engine import Engine
 from ..loaders import QinferError
 from ..options import parse_options
+from ..preparation import prepared
 from ..sampling_params import SamplingParams
+from ..text_input import decode_text
 from ..tokenizer import Message
-from .text_input import decode_text
 
 _log = logging.getLogger("qinfer")
 
@@ -33,7 +34,7 @@ def answer(flags: dict[str, Any], sampling: dict[str, Any], prompts: list[str], 
         piped = decode_text(sys.stdin.buffer.read(), "Standard input") if sys.stdin else ""
         prompts = [piped.rstrip("\n")] if piped.strip() else []
 
-    with closing(Engine(options)) as engine:
+    with prepared(options) as setup, closing(Engine(setup)) as engine:
         # Asking for any kind of sampling turns it on, also for a model whose default is greedy.
         if engine.defaults.greedy and not sampling.keys() & {"temperature", "top_p", "top_k"}:
             sampling = sampling | {"temperature": 0}

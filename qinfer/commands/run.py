@@ -8,6 +8,7 @@ from .shared import given_options, model_options
 
 
 @click.command()
+@click.argument("model", required=False)
 @click.option("-p", "--prompt", "prompts", multiple=True, metavar="TEXT", help="Repeat it to run a batch.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
 @click.option("--max-tokens", type=int, default=512, show_default=True, metavar="N", help="The longest answer.")

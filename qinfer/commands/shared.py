@@ -15,10 +15,21 @@ _OPTIONS = [
         "--quantization",
         "-q",
         "quantization",
-        metavar="auto|none|fp8|nf4",
-        help="Quantize the layers while loading. A quantized checkpoint needs no flag.  [default: as stored]",
+        metavar="auto|none|fp8|nf4|gptq",
+        help="Quantize the layers. A quantized checkpoint needs no flag.  [default: as stored]",
     ),
     click.option("--quantize-head", is_flag=True, help="Hold the embedding and the head in FP8."),
+    click.option("--bits", type=int, metavar="4|8", help="For GPTQ.  [default: 4]"),
+    click.option("--group-size", type=int, metavar="N", help="For GPTQ; -1 is a whole row.  [default: 64]"),
+    click.option(
+        "--calibration", metavar="FILE", help="Plain text or JSON lines, for GPTQ.  [default: the model writes its own]"
+    ),
+    click.option(
+        "--calibration-tokens",
+        type=int,
+        metavar="N",
+        help="How much of it to use.  [default: 16384 to 131072, by the model's width]",
+    ),
     click.option(
         "--tp",
         "--tensor-parallel-size",
@@ -26,7 +37,7 @@ _OPTIONS = [
         "tensor_parallel_size",
         type=int,
         metavar="N",
-        help="Ranks to split the model over. Any number works.  [default: 1]",
+        help="Ranks to split the model over. Any number works.  [default: 1, or a converted folder's own]",
     ),
     click.option(
         "--kv-cache",
@@ -62,7 +73,7 @@ _OPTIONS = [
 
 
 def model_options(command: Command) -> Command:
-    for option in reversed([click.argument("model", required=False), *_OPTIONS]):
+    for option in reversed(_OPTIONS):
         command = option(command)
     return command
 

@@ -12,7 +12,7 @@ from ..loaders import RankWeights
 from ..messages import Load
 from .batch import Batch
 from .group import Group
-from .layers import Attention, Linear, MixtureOfExperts, Mlp, RmsNorm
+from .layers import Attention, Heads, Linear, MixtureOfExperts, Mlp, RmsNorm
 from .rotary import Rotary
 
 
@@ -79,15 +79,13 @@ class Decoder:
         spec, norms = self._spec, {name: self._norm(f"{index}.{name}") for name in self._spec.family.norms}
         layer, shard = spec.layers[index], self._load.plan.shard.layers[index]
         head_offset = shard.query_heads.start % spec.group_size
-        attention = Attention(
-            qkv=self._linear(f"{index}.qkv"),
-            out=self._linear(f"{index}.out", summed=True),
-            head_norms=(norms["query"], norms["key"]) if "query" in norms else None,
+        heads = Heads(
+            norms=(norms["query"], norms["key"]) if "query" in norms else None,
             query_heads=len(shard.query_heads),
             kv_heads=len(shard.kv_heads),
-            head_dim=spec.head_dim,
             shape=AttentionShape(spec.group_size, head_offset, spec.attention_scale, layer.window, spec.attention_cap),
             cache=cache,
+            dtype=self._dtype,
             backend=self._backend,
         )
         mlp: Mlp | MixtureOfExperts
@@ -98,7 +96,7 @@ class Decoder:
             mlp = self._mlp(str(index))
         return Layer(
             before_attention=norms["before_attention"],
-            attention=attention,
+            attention=Attention(self._linear(f"{index}.qkv"), heads, self._linear(f"{index}.out", summed=True)),
             after_attention=norms.get("after_attention"),
             before_mlp=norms["before_mlp"],
             mlp=mlp,

@@ -44,33 +44,41 @@ class RmsNorm:
 
 
 @dataclass(frozen=True, slots=True)
-class Attention:
-    qkv: Linear
-    out: Linear
-    head_norms: tuple[RmsNorm, RmsNorm] | None  # of queries and of keys
+class Heads:
+    """Attention between its two matmuls. `dtype` is the compute type."""
+
+    norms: tuple[RmsNorm, RmsNorm] | None  # of queries and of keys
     query_heads: int
     kv_heads: int
-    head_dim: int
     shape: AttentionShape
     cache: KVCache
+    dtype: torch.dtype
     backend: Backend
+
+    def __call__(self, qkv: Tensor, tables: Mapping[int | None, PagedBatch], cos: Tensor, sin: Tensor) -> Tensor:
+        heads = qkv.unflatten(1, (self.query_heads + 2 * self.kv_heads, -1))
+        counts, paged = [self.query_heads, self.kv_heads], tables[self.shape.window]
+        unrotated, values = heads[:, : -self.kv_heads], heads[:, -self.kv_heads :]
+        if self.norms:
+            parts = zip(self.norms, unrotated.split(counts, dim=1), strict=True)
+            unrotated = torch.cat([norm(part, torch.float32) for norm, part in parts], dim=1)
+        rotated = self.backend.rotate(unrotated, cos, sin)
+        if qkv.dtype != self.dtype:
+            rotated, values = (each.clamp(-_LARGEST_INPUT, _LARGEST_INPUT) for each in (rotated, values))
+        queries, keys = rotated.to(self.dtype).split_with_sizes(counts, dim=1)
+        self.backend.write_cache(self.cache, keys, values.to(self.dtype), paged.slots)
+        return self.backend.attend(queries, self.cache, paged, self.shape).flatten(1).to(qkv.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    qkv: Linear
+    heads: Heads
+    out: Linear
 
     def __call__(self, x: Tensor, tables: Mapping[int | None, PagedBatch], cos: Tensor, sin: Tensor) -> Tensor:
         """Return this rank's share of the sum over heads."""
-        if not self.query_heads:
-            return self.out(x[:, :0])
-        heads = self.qkv(x).unflatten(1, (-1, self.head_dim))
-        counts, dtype, paged = [self.query_heads, self.kv_heads], self.qkv.dtype, tables[self.shape.window]
-        unrotated, values = heads[:, : -self.kv_heads], heads[:, -self.kv_heads :]
-        if self.head_norms:
-            parts = zip(self.head_norms, unrotated.split(counts, dim=1), strict=True)
-            unrotated = torch.cat([norm(part, torch.float32) for norm, part in parts], dim=1)
-        rotated = self.backend.rotate(unrotated, cos, sin)
-        if x.dtype != dtype:
-            rotated, values = (each.clamp(-_LARGEST_INPUT, _LARGEST_INPUT) for each in (rotated, values))
-        queries, keys = rotated.to(dtype).split_with_sizes(counts, dim=1)
-        self.backend.write_cache(self.cache, keys, values.to(dtype), paged.slots)
-        return self.out(self.backend.attend(queries, self.cache, paged, self.shape).flatten(1).to(x.dtype))
+        return self.out(self.heads(self.qkv(x), tables, cos, sin) if self.heads.query_heads else x[:, :0])
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,10 +102,7 @@ class MixtureOfExperts:
     spec: Experts
 
     def __call__(self, x: Tensor) -> Tensor:
-        weights, chosen = self.router(x).softmax(dim=1, dtype=torch.float32).topk(self.spec.active)
-        if self.spec.normalized:
-            weights = weights / weights.sum(dim=1, keepdim=True)
-        weights, chosen = weights.flatten(), chosen.flatten()
+        weights, chosen = (each.flatten() for each in route(self.router(x), self.spec))
         counts = chosen.bincount(minlength=self.spec.count).tolist()
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert, choices in zip(self.experts, chosen.argsort(stable=True).split_with_sizes(counts), strict=True):
@@ -105,3 +110,9 @@ class MixtureOfExperts:
                 tokens = choices // self.spec.active
                 total.index_add_(0, tokens, expert(x[tokens]) * weights[choices, None])
         return total.to(x.dtype)
+
+
+def route(scores: Tensor, spec: Experts) -> tuple[Tensor, Tensor]:
+    """Return the weights of each token's experts, and which those are."""
+    weights, chosen = scores.softmax(dim=1, dtype=torch.float32).topk(spec.active)
+    return weights / weights.sum(dim=1, keepdim=True) if spec.normalized else weights, chosen

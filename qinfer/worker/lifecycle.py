@@ -1,8 +1,9 @@
-"""A worker's life: load, allocate the cache, warm up, then lead (rank 0) or follow."""
+"""A worker's life: load, allocate the cache, warm up, then lead (rank 0) or follow. Or else run one errand."""
 
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
@@ -10,7 +11,7 @@ from qkernels import Backend, BackendName, load_backend
 
 from ..hardware import free_host_bytes
 from ..loaders import QinferError, first_line, load_weights
-from ..messages import Failed, Limits, Load, Loaded, Progress, Ready
+from ..messages import Done, Errand, Failed, Limits, Load, Loaded, Progress, Ready
 from .batch import Chunk, pack_batch
 from .decoder import Decoder
 from .group import Group
@@ -27,7 +28,19 @@ def work_until_failure(parent: Connection, folder: Path) -> None:
 
 
 def _work(parent: Connection, folder: Path) -> None:
-    load: Load = parent.recv()
+    order: Load | Errand = parent.recv()
+    if isinstance(order, Load):
+        _serve(order, parent, folder)
+    torch.set_num_threads(order.threads)
+    try:
+        order.work(lambda amount: parent.send(Progress(amount)))
+    except OSError as error:
+        parent.send(Done(error))
+    else:
+        parent.send(Done())
+
+
+def _serve(load: Load, parent: Connection, folder: Path) -> NoReturn:
     device = load.placement.devices[load.rank]
     torch.set_num_threads(load.placement.threads)
     if device.type == "cuda":

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from qinfer import QinferError
-from qinfer.commands.text_input import decode_text
+from qinfer.text_input import decode_text
 from tests.models import byte_level_tokenizer, edited_copy, oracle, oracle_greedy
 from tests.processes import QINFER, assert_one_error_line, qinfer_command
 

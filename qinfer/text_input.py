@@ -1,9 +1,9 @@
-"""Text that users pipe in, however it was saved."""
+"""Text that users hand us, however it was saved."""
 
 import codecs
 import logging
 
-from ..loaders import QinferError
+from .loaders import QinferError
 
 # UTF-32's marks begin like UTF-16's, so they come first.
 _BYTE_ORDER_MARKS = {

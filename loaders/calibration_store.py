@@ -1,0 +1,118 @@
+"""A calibration's view of the files: it reads unquantized parts of the decoder, and writes quantized ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qkernels import QuantizedWeight, WeightLayout
+
+from .families import Norm, Part
+from .formats import Module, Native, NativeMatrix, Scheme, StoredMatrix
+from .formats.native import blanks_of, tensors_of
+from .model import StoredModel
+from .safetensors_file import read_safetensors_header
+from .tensor_file import TensorFile, flush_to_disk, write_rows
+
+# What GPTQ's kernels elsewhere expect.
+SCALE_DTYPE = torch.float16
+
+
+class CalibrationStore:
+    """One file for each layer. `quantized` can be planned with at once, and read when all have been written."""
+
+    def __init__(self, source: StoredModel, scheme: Scheme, folder: Path) -> None:
+        self.source, self.scheme, self.folder = source, scheme, folder
+        self._files: list[TensorFile] = []
+        self._matrices: dict[str, NativeMatrix] = {}
+        for layer in range(len(source.spec.layers)):
+            modules = (source.part(layer, part, expert).matrix.module for part, expert in source.spec.all_parts(layer))
+            layouts = {module: self._layout(module) for module in modules}
+            blanks = {module: blanks_of(layout) for module, layout in layouts.items()}
+            named = {f"{module.name}.{suffix}": each for module, own in blanks.items() for suffix, each in own.items()}
+            self._files.append(TensorFile(folder / f"layer-{layer}.safetensors", named))
+            for module, layout in layouts.items():
+                tensors = {suffix: self._files[-1].tensors[f"{module.name}.{suffix}"] for suffix in blanks[module]}
+                self._matrices[module.name] = NativeMatrix(module, layout, tensors)
+
+    @property
+    def quantized(self) -> StoredModel:
+        return self.source.with_matrices(self._matrices, Native("gptq", {}))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(file.nbytes for file in self._files)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """Look up a flat list of tokens, reading the table in bands."""
+        table, cpu = self.source.embedding, torch.device("cpu")
+        embedded = torch.empty(len(token_ids), table.layout.columns)
+        for band in table.bands(range(table.layout.rows)):
+            if (inside := (token_ids >= band.start) & (token_ids < band.stop)).any():
+                embedded[inside] = table.read_unsorted(band, cpu).cut_rows(token_ids[inside] - band.start).decode()
+        return embedded
+
+    def norm(self, layer: int, norm: Norm, device: torch.device) -> Tensor:
+        return self.source.norm(layer, norm).read().to(device, torch.float32) + self.source.spec.family.norm_offset
+
+    def router(self, layer: int, experts: int, device: torch.device) -> Tensor:
+        return _read(self.source.router(layer, experts), range(experts), device)
+
+    def linear(
+        self, layer: int, parts: Sequence[Part], expert: int | None, device: torch.device
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the float32 weights of these parts, one above the other, and their bias."""
+        stored = [self.source.part(layer, part, expert) for part in parts]
+        weights = torch.cat([_read(each.matrix, each.rows, device) for each in stored])
+        if not self.source.spec.biased_parts.issuperset(parts):
+            return weights, None
+        biases = [self.source.bias(each.matrix.module).read_rows(each.rows) for each in stored]
+        return weights, torch.cat(biases).to(weights)
+
+    def begin_layer(self, layer: int) -> None:
+        self._files[layer].create()
+
+    def write(self, layer: int, parts: Sequence[Part], expert: int | None, weight: QuantizedWeight) -> None:
+        """Store the quantized form of what `linear` returned."""
+        first = 0
+        for stored in (self.source.part(layer, part, expert) for part in parts):
+            own = weight.cut_rows(slice(first, first + len(stored.rows)))
+            for suffix, values in tensors_of(own).items():
+                write_rows(self._matrices[stored.matrix.module.name].tensors[suffix], values, stored.rows.start)
+            first += len(stored.rows)
+
+    def end_layer(self, layer: int) -> None:
+        flush_to_disk(self._files[layer].path)
+
+    def save_streams(self, finished_layers: int, streams: Sequence[Tensor]) -> None:
+        """Record that so many layers are done, with the inputs of the next."""
+        earlier, path = list(self.folder.glob("streams-*")), self._streams_path(finished_layers)
+        file = TensorFile(self.folder / "unfinished", {str(at): each.to("meta") for at, each in enumerate(streams)})
+        file.create()
+        for at, stream in enumerate(streams):
+            write_rows(file.tensors[str(at)], stream)
+        flush_to_disk(file.path)
+        file.path.rename(path)
+        for stale in set(earlier) - {path}:
+            stale.unlink()
+
+    def load_streams(self, finished_layers: int) -> list[Tensor]:
+        return [tensor.read() for tensor in read_safetensors_header(self._streams_path(finished_layers))]
+
+    def finished_layers(self) -> int:
+        intact = [file.path.exists() and file.path.stat().st_size == file.nbytes for file in self._files]
+        whole = [*intact, False].index(False)
+        return next((count for count in range(whole, 0, -1) if self._streams_path(count).exists()), 0)
+
+    def _streams_path(self, finished_layers: int) -> Path:
+        return self.folder / f"streams-{finished_layers}.safetensors"
+
+    def _layout(self, module: Module) -> WeightLayout:
+        layout = WeightLayout(self.scheme.kind, module.rows, module.columns, SCALE_DTYPE)
+        return replace(layout, groups=self.scheme.groups) if self.scheme.groups.count(module.columns) > 1 else layout
+
+
+def _read(matrix: StoredMatrix, rows: range, device: torch.device) -> Tensor:
+    return matrix.read_unsorted(rows, device).decode()

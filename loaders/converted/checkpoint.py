@@ -1,0 +1,43 @@
+"""The whole tensors of a converted folder."""
+
+import copy
+import logging
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from ..checkpoint import Checkpoint
+from ..safetensors_file import read_safetensors_header
+from .manifest import Manifest
+from .slices import Slice, SlicedTensor
+
+_log = logging.getLogger("qinfer")
+
+
+class ConvertedCheckpoint(Checkpoint):
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._manifest = manifest
+        slices = defaultdict(list)
+        for file in manifest.files:
+            if file.rank is None:
+                file.check_presence()
+                # People edit these on purpose: a chat template, an end token, rope scaling.
+                if not file.is_intact():
+                    _log.warning(f"{file.path} has changed since the conversion. Unless you edited it, it is damaged.")
+                continue
+            file.check_size_and_header()
+            for tensor in read_safetensors_header(file.path):
+                name, own = Slice.named(tensor, file)
+                slices[name].append(own)
+        self._sliced = {name: SlicedTensor.of(name, own) for name, own in slices.items()}
+        super().__init__(folder, self._sliced)
+
+    @property
+    def files(self) -> set[Path]:
+        return {file.path for file in self._manifest.files}
+
+    def for_rank(self, rank: int, ranks: int) -> Self:
+        own, home = copy.copy(self), (rank + 0.5) * len(self._manifest.shards) / ranks - 0.5
+        own._tensors = {name: replace(tensor, home=home) for name, tensor in self._sliced.items()}
+        return own

@@ -1,0 +1,114 @@
+"""The manifest: the format's version, the quantization, the cuts and the checksums."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import xxhash
+
+from qkernels import WHOLE_ROW, Groups, QuantizedKind
+
+from ..errors import QinferError
+from ..formats import Native, Scheme
+from ..settings import Settings
+from ..shard import LayerShard, Shard
+from .checked_file import RESTORE, CheckedFile
+
+MANIFEST = "qinfer-manifest.json"
+# Every version up to this one must stay readable.
+FORMAT_VERSION = 1
+
+_LAYER_CUTS = ("query_heads", "kv_heads", "mlp")
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    format: Native
+    shards: tuple[Shard, ...]  # one a rank
+    files: tuple[CheckedFile, ...]
+
+    def write(self, folder: Path) -> None:
+        modules = defaultdict(list)
+        for module, scheme in self.format.schemes.items():
+            modules[scheme].append(module)
+        content = {
+            "format_version": FORMAT_VERSION,
+            "quantization": self.format.quantization,
+            "files": {file.path.name: _entry(file) for file in self.files},
+            "cuts": [
+                {"vocabulary": span_text(shard.vocabulary)}
+                | {cut: [span_text(getattr(layer, cut)) for layer in shard.layers] for cut in _LAYER_CUTS}
+                for shard in self.shards
+            ],
+            "schemes": [
+                {"kind": s.kind, "group_size": None if s.groups == Groups() else s.groups.size, "modules": names}
+                for s, names in modules.items()
+            ],
+        }
+        (folder / MANIFEST).write_text(json.dumps(content | {"xxh128": _checksum(content)}, indent=1) + "\n")
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """Return None for a folder that `convert` did not write."""
+    path = folder / MANIFEST
+    if not (path.exists() or path.is_symlink()):
+        return None
+    settings = Settings.read(path)
+    if (version := settings.count("format_version")) > FORMAT_VERSION:
+        raise QinferError(
+            f"{path} has format version {version}, and this qinfer reads versions up to {FORMAT_VERSION}. "
+            "Upgrade qinfer, or convert the model again with this one."
+        )
+    content = dict(settings.values)
+    try:
+        if content.pop("xxh128") != _checksum(content):
+            raise ValueError
+        schemes = {module: _scheme(each) for each in content["schemes"] for module in each["modules"]}
+        shards = tuple(map(_shard, content["cuts"]))
+        files = tuple(_file(folder, name, entry) for name, entry in content["files"].items())
+        if {file.rank for file in files} - {None} != set(range(max(len(shards), 1))):
+            raise ValueError
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise QinferError(f"{path} is damaged, or was edited. {RESTORE}") from None
+    return Manifest(Native(settings.text("quantization"), schemes), shards, files)
+
+
+def span_text(span: range) -> str:
+    return f"{span.start}:{span.stop}"
+
+
+def parse_span(text: str) -> range:
+    start, stop = text.split(":")
+    return range(int(start), int(stop))
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    """Of the values, so that other indentation or line ends do no harm."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _scheme(entry: dict[str, Any]) -> Scheme:
+    size = int(entry["group_size"] or WHOLE_ROW)
+    if entry["kind"] not in get_args(QuantizedKind) or size < 1:
+        raise ValueError
+    return Scheme(entry["kind"], Groups(size))
+
+
+def _shard(entry: dict[str, Any]) -> Shard:
+    layers = zip(*(map(parse_span, entry[cut]) for cut in _LAYER_CUTS), strict=True)
+    return Shard(parse_span(entry["vocabulary"]), tuple(LayerShard(*cuts) for cuts in layers))
+
+
+def _entry(file: CheckedFile) -> dict[str, Any]:
+    of_weights = {} if file.rank is None else {"rank": file.rank, "header_xxh128": file.header_checksum}
+    return {"bytes": file.nbytes, "xxh128": file.checksum} | of_weights
+
+
+def _file(folder: Path, name: str, entry: dict[str, Any]) -> CheckedFile:
+    if Path(name).name != name:
+        raise ValueError
+    return CheckedFile(
+        folder / name, int(entry["bytes"]), entry["xxh128"], entry.get("rank"), entry.get("header_xxh128")
+    )

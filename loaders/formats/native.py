@@ -1,0 +1,116 @@
+"""qinfer's own format, which is the row-major form of qkernels' weights. docs/format.md defines it.
+
+codes: [rows, columns * bits / 8] uint8   scales, zeros: [rows, groups]   groups: [columns] int32, with act-order only
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from qkernels import CODE_BITS, DenseWeight, Groups, QuantizedKind, QuantizedWeight, RaggedGroups, Weight, WeightLayout
+
+from ..checkpoint import Checkpoint
+from ..stored import FLOATS, MISMATCH, TYPE_NAMES, StoredTensor
+from .format import Format, Module, StoredMatrix
+
+
+@dataclass(frozen=True, slots=True)
+class Scheme:
+    kind: QuantizedKind
+    groups: Groups
+
+
+@dataclass(frozen=True)
+class NativeMatrix(StoredMatrix):
+    band_values: ClassVar[int] = 1 << 22
+
+    tensors: Mapping[str, StoredTensor]  # by the suffixes of `tensors_of`
+    group_index: StoredTensor | None = None
+
+    def read_rows(self, rows: range, device: torch.device) -> Weight:
+        columns = range(self.layout.columns)
+        if self.group_index is None:
+            return self.read_window(rows, columns, device)
+        return replace(self.read_scattered(rows, columns, device), groups=self.layout.groups, column_groups=None)
+
+    def read_window(self, rows: range, columns: range, device: torch.device) -> Weight:
+        if self.group_index is not None:
+            return super().read_window(rows, columns, device)
+        weight, first = self._read_around(rows, columns, device)
+        return weight.cut_columns(range(columns.start - first, columns.stop - first))
+
+    def read_scattered(self, rows: range, columns: range, device: torch.device) -> QuantizedWeight:
+        weight, first = self._read_around(rows, columns, device)
+        assert self.group_index is not None
+        groups = self.group_index.read()[first : columns.stop].to(device)
+        skipped = columns.start - first
+        ragged = replace(weight, groups=RaggedGroups(weight.scales.shape[1]), column_groups=groups)
+        return ragged.take_columns(skipped + groups[skipped:].argsort(stable=True))
+
+    @property
+    def is_reordered(self) -> bool:
+        return self.group_index is not None
+
+    def column_order(self) -> Tensor:
+        return super().column_order() if self.group_index is None else self.group_index.read().argsort(stable=True)
+
+    def _read_around(self, rows: range, columns: range, device: torch.device) -> tuple[QuantizedWeight, int]:
+        """Return the whole bytes that hold these columns, and the first column among them."""
+        layout, windows = self.layout, stored_columns(self.layout, columns, self.is_reordered)
+        assert layout.kind != "dense"
+        assert isinstance(layout.groups, Groups)
+        first = windows["codes"].start * 8 // CODE_BITS[layout.kind]
+        parts = {suffix: each.read_window(rows, windows[suffix]).to(device) for suffix, each in self.tensors.items()}
+        width, groups = min(columns.stop, layout.columns) - first, layout.groups.from_column(first)[0]
+        return QuantizedWeight(layout.kind, width, groups, **parts), first
+
+
+@dataclass(frozen=True)
+class Native(Format):
+    quantization: str
+    schemes: Mapping[str, Scheme]  # by module
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.quantization,)
+
+    def matrix(self, checkpoint: Checkpoint, module: Module) -> StoredMatrix | None:
+        if not (scheme := self.schemes.get(module.name)):
+            return None
+        scales = checkpoint[f"{module.name}.scales"].expect(FLOATS)
+        layout = WeightLayout(scheme.kind, module.rows, module.columns, scales.dtype, scheme.groups)
+        tensors = {
+            suffix: checkpoint[f"{module.name}.{suffix}"].expect([TYPE_NAMES[each.dtype]], tuple(each.shape))
+            for suffix, each in blanks_of(layout).items()
+        }
+        index = checkpoint.get(f"{module.name}.groups")
+        if index and not layout.has_zeros:
+            raise index.error("belongs to no matrix of integers", MISMATCH)
+        return NativeMatrix(module, layout, tensors, index and index.expect(["I32"], (module.columns,)))
+
+
+def tensors_of(weight: Weight) -> dict[str, Tensor]:
+    if isinstance(weight, DenseWeight):
+        return {"weight": weight.values}
+    return {"codes": weight.codes, "scales": weight.scales} | ({} if weight.zeros is None else {"zeros": weight.zeros})
+
+
+def blanks_of(layout: WeightLayout) -> dict[str, Tensor]:
+    return tensors_of(layout.empty(torch.device("meta")))
+
+
+def stored_columns(layout: WeightLayout, columns: range, scattered: bool) -> dict[str, range]:
+    """For each of a matrix's tensors, its columns that hold these of the matrix. Scattered columns need every group."""
+    stop = min(columns.stop, layout.columns)
+    if layout.kind == "dense":
+        return {"weight": range(columns.start, stop)}
+    assert isinstance(layout.groups, Groups)
+    per_byte = 8 // CODE_BITS[layout.kind]
+    codes = range(columns.start // per_byte, math.ceil(stop / per_byte))
+    first, last = (0, layout.columns) if scattered else (codes.start * per_byte, stop)
+    groups = range(layout.groups.from_column(first)[1], layout.groups.count(last))
+    return {"codes": codes, "scales": groups} | ({"zeros": groups} if layout.has_zeros else {})

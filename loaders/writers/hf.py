@@ -1,0 +1,134 @@
+"""An ordinary Hugging Face checkpoint, under the names that the family's own checkpoints have."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from qkernels import WeightKind
+
+from ..checkpoint import usual_name
+from ..cuts import WeightTypes
+from ..families import Part
+from ..formats.native import blanks_of, tensors_of
+from ..model import StoredModel
+from ..stored import StoredTensor
+from ..tensor_file import Blanks, TensorFile, blank, in_files, write_rows
+from .bnb import BitsandbytesEncoding
+from .encoding import BAND_UNIT, Encoding, Export, Targets, cannot_export
+from .fp8 import Fp8Encoding
+from .gptq import GptqEncoding
+from .writer import FILE_BYTES, write_json, write_text_files
+
+_BAND_VALUES = 1 << 22
+
+
+class HfWriter:
+    def __init__(self, model: StoredModel, types: WeightTypes, folder: Path) -> None:
+        self._model, self._folder = model, folder
+        self._vectors = {usual_name(tensor.name): tensor for tensor in _norms(model)}
+        self._modules = _tables(model, types.head)
+        for layer, spec in enumerate(model.spec.layers):
+            self._add_linears(layer, None, types.layers)
+            if spec.experts:
+                router = model.router(layer, spec.experts.count)
+                name = model.spec.family.layer.format(layer) + model.spec.family.routers[0]
+                self._modules.append(Export(name, router, range(spec.experts.count)))
+                for expert in range(spec.experts.count):
+                    self._add_linears(layer, expert, types.layers)
+        self._encoding = self._choose_encoding()
+
+        blanks = {name: blank(tensor.dtype, *tensor.shape) for name, tensor in self._vectors.items()}
+        for module in self._modules:
+            blanks |= {f"{module.name}.{suffix}": each for suffix, each in self._blanks(module).items()}
+        parts = list(in_files(blanks, FILE_BYTES))
+        names = [f"model-{index:05}-of-{len(parts):05}" for index in range(1, len(parts) + 1)]
+        self._files = [
+            TensorFile(folder / f"{name if len(parts) > 1 else 'model'}.safetensors", part)
+            for name, part in zip(names, parts, strict=True)
+        ]
+        self._targets = {name: tensor for file in self._files for name, tensor in file.tensors.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(file.nbytes for file in self._files)
+
+    def write(self, on_progress: Callable[[int], None]) -> None:
+        for file in self._files:
+            file.create()
+        for name, tensor in self._vectors.items():
+            write_rows(self._targets[name], tensor.read())
+        for module in self._modules:
+            self._write_module(module, on_progress)
+
+        additions = {}
+        if self._encoding:
+            family = self._model.spec.family
+            quantized = [module for module in self._modules if module.layout.kind != "dense"]
+            # A tied head is no module of the files, but it is one of the model.
+            others = {module.name for module in self._modules} - {module.name for module in quantized}
+            others |= set() if self._model.head else {family.head}
+            settings = self._encoding.finish(
+                list(map(self._targets_of, quantized)), sorted(others - {family.embedding})
+            )
+            additions = {"quantization_config": settings}
+            if isinstance(self._encoding, GptqEncoding):
+                write_json(self._folder / "quantize_config.json", settings)
+        write_text_files(self._model, self._folder, additions)
+        if len(self._files) > 1:
+            weight_map = {name: tensor.path.name for name, tensor in self._targets.items()}
+            metadata = {"total_size": sum(tensor.nbytes for tensor in self._targets.values())}
+            write_json(self._folder / "model.safetensors.index.json", {"metadata": metadata, "weight_map": weight_map})
+
+    def _add_linears(self, layer: int, expert: int | None, kind: WeightKind) -> None:
+        """A family lists its usual modules first. The source may have others, such as experts stacked in one tensor."""
+        model, family = self._model, self._model.spec.family
+        missing: set[Part] = set(model.spec.parts_of(layer, expert))
+        for suffix, parts in (family.linears if expert is None else family.expert_linears).items():
+            if missing.issuperset(parts):
+                missing.difference_update(parts)
+                name = family.layer.format(layer) + suffix.format(expert)
+                first, last = (model.part(layer, part, expert) for part in (parts[0], parts[-1]))
+                self._modules.append(
+                    Export(name, first.matrix.quantized(kind), range(first.rows.start, last.rows.stop))
+                )
+                if model.spec.biased_parts.issuperset(parts):
+                    self._vectors[f"{name}.bias"] = model.bias(first.matrix.module)
+
+    def _choose_encoding(self) -> Encoding | None:
+        quantized = [module for module in self._modules if module.layout.kind != "dense"]
+        if self._modules[0].layout.kind != "dense":
+            cannot_export("other tools do not read a quantized embedding (--quantize-head)")
+        if len(kinds := {module.layout.kind for module in quantized}) > 1:
+            cannot_export(f"it mixes {' and '.join(sorted(kinds))} matrices")
+        if kinds == {"nf4"}:
+            return BitsandbytesEncoding(self._model.dtype)
+        if kinds == {"fp8"}:
+            return Fp8Encoding(quantized)
+        return GptqEncoding(quantized) if kinds else None
+
+    def _blanks(self, module: Export) -> Blanks:
+        encoding = None if module.layout.kind == "dense" else self._encoding
+        return encoding.blanks(module) if encoding else blanks_of(module.layout)
+
+    def _targets_of(self, module: Export) -> Targets:
+        return {suffix: self._targets[f"{module.name}.{suffix}"] for suffix in self._blanks(module)}
+
+    def _write_module(self, module: Export, on_progress: Callable[[int], None]) -> None:
+        layout, targets = module.layout, self._targets_of(module)
+        height = max(_BAND_VALUES // layout.columns // BAND_UNIT, 1) * BAND_UNIT
+        for start in range(0, layout.rows, height):
+            band = range(start, min(start + height, layout.rows))
+            if self._encoding and layout.kind != "dense":
+                self._encoding.write_band(module, band, targets)
+            else:
+                write_rows(targets["weight"], tensors_of(module.read(band))["weight"], start)
+            on_progress(sum(target.nbytes for target in targets.values()) * len(band) // layout.rows)
+
+
+def _tables(model: StoredModel, kind: WeightKind) -> list[Export]:
+    tables = {model.spec.family.embedding: model.embedding, model.spec.family.head: model.head}
+    return [Export(name, each.quantized(kind), range(model.spec.vocab_size)) for name, each in tables.items() if each]
+
+
+def _norms(model: StoredModel) -> Iterator[StoredTensor]:
+    yield model.final_norm()
+    yield from (model.norm(layer, norm) for layer in range(len(model.spec.layers)) for norm in model.spec.family.norms)

@@ -1,0 +1,49 @@
+"""What both kinds of output share: the interface, the config and the tokenizer's files."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..hub import TEXT_FILES
+from ..model import StoredModel
+from ..settings import is_bare_utf8, read_json
+from ..spec import read_text_config
+
+# About the most that a file holds. It is checked just before it is read, so it should fit in the page cache.
+FILE_BYTES = 2 << 30
+# They describe the source's weights, or name code that is not copied.
+_OUTDATED_KEYS = ("quantization_config", "compression_config", "auto_map")
+
+
+class Writer(Protocol):
+    """Making one writes nothing, and refuses what cannot be written."""
+
+    @property
+    def nbytes(self) -> int:
+        """Of the weight files."""
+
+    def write(self, on_progress: Callable[[int], None]) -> None:
+        """Fill the folder, which exists. The progress adds up to about `nbytes`."""
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write_text_files(model: StoredModel, folder: Path, config_additions: Mapping[str, Any]) -> list[Path]:
+    config = {key: value for key, value in read_text_config(model.folder).values.items() if key not in _OUTDATED_KEYS}
+    if config["model_type"] != read_json(model.folder / "config.json")["model_type"]:
+        logging.getLogger("qinfer").warning("The model also reads images. Only its text part is converted.")
+        config["architectures"] = ["Gemma3ForCausalLM"]
+    written = [folder / "config.json"]
+    write_json(written[0], config | {"tie_word_embeddings": model.head is None, **config_additions})
+    for source in filter(Path.exists, map(model.folder.joinpath, TEXT_FILES)):
+        written.append(folder / source.name)
+        if source.suffix == ".json" and not is_bare_utf8(source):
+            write_json(written[-1], read_json(source))
+        else:
+            shutil.copyfile(source, written[-1])
+    return written

@@ -1,0 +1,47 @@
+"""`qinfer convert`: its flags, and what it prints."""
+
+import logging
+import shlex
+import sys
+from typing import Any
+
+import click
+
+from .shared import given_options, model_options
+
+# They are for running a model, and leave no trace on disk.
+_NOT_STORED = {"kv_cache_dtype": "--kv-cache", "max_model_len": "--max-model-len", "dtype": "--dtype"}
+
+
+@click.command()
+@click.argument("model", metavar="MODEL", required=False)
+@click.argument("out", metavar="OUT", required=False)
+@click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["qinfer", "hf"], case_sensitive=False),
+    default="qinfer",
+    show_default=True,
+    help="qinfer: one set of files for each rank. hf: an ordinary checkpoint, for other tools too.",
+)
+@click.option("--force", is_flag=True, help="Replace OUT if it exists.")
+@model_options
+def convert(out: str | None, output_format: str, force: bool, **flags: Any) -> None:
+    """Quantize and split a model once, so that it loads quickly.
+
+    MODEL is a Hub name or a folder, and OUT a new folder. This needs little memory and no GPU. The result runs with no
+    flags, and at any other --tp too. An interrupted GPTQ calibration resumes when the command is run again.
+    """
+    if out is None and flags["model_option"]:
+        out, flags["model"] = flags["model"], None
+    if out is None:
+        raise click.UsageError("Give MODEL and OUT.", click.get_current_context())
+
+    from ..conversion import convert
+    from ..options import parse_options
+
+    options = parse_options(**given_options(flags))
+    if ignored := [flag for name, flag in _NOT_STORED.items() if flags[name] not in (None, "auto")]:
+        logging.getLogger("qinfer").warning(f"OUT does not record {' or '.join(ignored)}. Give that when you run it.")
+    nbytes = convert(options, out, output_format == "hf", force)
+    print(f"Wrote {nbytes / 2**20:,.1f} MiB of weights. Run them with: qinfer run {shlex.quote(out)}", file=sys.stderr)

@@ -1,0 +1,118 @@
+"""A calibration as its caller sees it: the text, the room on disk, resuming, and the worker that does the work."""
+
+import json
+import logging
+import math
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qkernels import WHOLE_ROW, Groups
+
+from ..corpus import Corpus
+from ..engine import check_token_ids
+from ..errand import run_errand
+from ..hardware import this_machine
+from ..loaders import CalibrationStore, ModelSpec, Scheme, StoredModel
+from ..messages import Errand
+from ..options import Options
+from ..placement import usable_gpus
+from ..progress import progress_bar
+from ..scratch import check_room
+from ..tokenizer import Tokenizer
+from .job import Job
+from .sampling import sample_windows
+
+_log = logging.getLogger("qinfer")
+
+DEFAULT_GROUP_SIZE = 64
+_WINDOW_TOKENS = 512
+# A Hessian needs several tokens for each of its columns.
+_TOKENS_PER_COLUMN, _FEWEST_TOKENS, _MOST_TOKENS = 8, 1 << 14, 1 << 17
+
+
+def needs_calibration(model: StoredModel, options: Options) -> bool:
+    return options.quantization == "gptq" and model.spec.format is None
+
+
+class Calibration:
+    """Making one reads the text and writes nothing. `result` can be planned with at once, and loaded after `run`."""
+
+    def __init__(self, model: StoredModel, options: Options, folder: Path, resumable: bool) -> None:
+        self._model, self._options, self._folder, self._resumable = model, options, folder, resumable
+        gptq = options.gptq
+        size = min(WHOLE_ROW if gptq.group_size == -1 else gptq.group_size or DEFAULT_GROUP_SIZE, WHOLE_ROW)
+        self._store = CalibrationStore(model, Scheme("int8" if gptq.bits == 8 else "int4", Groups(size)), folder)
+        self.result = self._store.quantized
+
+        self._machine = this_machine(with_gpus=options.device != "cpu")
+        self._gpus = usable_gpus(options, self._machine)
+        tokens = gptq.calibration_tokens or _default_tokens(model.spec)
+        self._length = min(_WINDOW_TOKENS, model.spec.max_context, tokens)
+        self._count = math.ceil(tokens / self._length)
+        self._given_windows = self._read_windows(gptq.calibration) if gptq.calibration else None
+
+    def check_room(self, other_bytes: int, way_out: str) -> None:
+        # While the streams of one layer are saved, those of the last are still there.
+        stream_bytes = self._count * self._length * self._model.spec.hidden_size * torch.float32.itemsize
+        needed = self._store.nbytes + max(4 * stream_bytes * self._resumable, other_bytes)
+        present = sum(path.stat().st_size for path in self._folder.glob("*"))
+        check_room(self._folder.parent, needed - present, way_out)
+
+    def run(self) -> None:
+        spec, windows = self._model.spec, self._windows()
+        sizes = [_weight_count(spec, layer) for layer in range(len(spec.layers))]
+        if first := self._store.finished_layers():
+            _log.warning(f"Resuming the calibration: {first} of {len(sizes)} layers are done.")
+        if first == len(sizes):
+            return
+        roomiest = max(range(len(self._gpus)), key=lambda index: self._gpus[index].total_bytes, default=None)
+        device = torch.device("cpu") if roomiest is None else torch.device("cuda", roomiest)
+        advice = "Try --device cpu." if self._gpus else "Try fewer --calibration-tokens, or closing other programs."
+        errand = Errand(Job(self._store, windows, device, first, self._resumable), self._machine.cores)
+        with progress_bar("Calibrating", sum(sizes), logged=True, done=sum(sizes[:first])) as advance:
+            run_errand(errand, advance, advice)
+
+    def _read_windows(self, path: Path) -> list[list[int]]:
+        windows = Corpus(path).spread_windows(Tokenizer.of(self._model.folder), self._length, self._count)
+        token_ids, wanted = [token for window in windows for token in window], self._count * self._length
+        check_token_ids(token_ids, self._model.spec)
+        if len(token_ids) < wanted // 2:
+            _log.warning(f"{path} gives only {len(token_ids)} tokens to calibrate on. {wanted} would do better.")
+        return windows
+
+    def _windows(self) -> list[list[int]]:
+        """Take up an earlier calibration of the same model with the same settings, or else clear the folder."""
+        path, recipe = self._folder / "recipe.json", self._recipe()
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            earlier = json.loads(path.read_bytes())
+            if earlier["recipe"] == recipe:
+                return list(earlier["windows"])
+        if path.exists():
+            _log.warning("An unfinished calibration had another model or other settings, so this one starts afresh.")
+        windows = self._given_windows or sample_windows(self._model, self._options, self._length, self._count)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir(mode=0o700)
+        path.write_text(json.dumps({"recipe": recipe, "windows": windows}))
+        return windows
+
+    def _recipe(self) -> list[Any]:
+        files = {path.name: path.stat() for path in self._model.files}
+        sources = {name: [status.st_size, status.st_mtime_ns] for name, status in files.items()}
+        return [sources, repr(self._store.scheme), self._given_windows or [self._length, self._count]]
+
+
+def _default_tokens(spec: ModelSpec) -> int:
+    """An expert sees only its share of the tokens."""
+    widths = [
+        max(spec.hidden_size, layer.mlp_size) * (layer.experts.count // layer.experts.active if layer.experts else 1)
+        for layer in spec.layers
+    ]
+    return min(max(_TOKENS_PER_COLUMN * max(widths), _FEWEST_TOKENS), _MOST_TOKENS)
+
+
+def _weight_count(spec: ModelSpec, layer: int) -> int:
+    return sum(math.prod(spec.shape_of(part, layer)) for part, _ in spec.all_parts(layer))

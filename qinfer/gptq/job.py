@@ -1,0 +1,33 @@
+"""The pass over all layers, as a worker runs it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ..loaders import CalibrationStore
+from .layer import LayerFitter, Pair
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    store: CalibrationStore
+    windows: list[list[int]]
+    device: torch.device
+    first_layer: int
+    resumable: bool
+
+    def __call__(self, on_progress: Callable[[int], None]) -> None:
+        store, layers = self.store, len(self.store.source.spec.layers)
+        streams = Pair(*store.load_streams(self.first_layer)) if self.first_layer else self.embedded()
+        for layer in range(self.first_layer, layers):
+            LayerFitter(store, layer, streams, len(self.windows[0]), self.device, on_progress).fit()
+            if self.resumable:
+                store.save_streams(layer + 1, streams if layer + 1 < layers else ())
+
+    def embedded(self) -> Pair:
+        spec = self.store.source.spec
+        embedded = self.store.embed(torch.tensor(self.windows).flatten())
+        if spec.family.scales_embedding:
+            embedded *= spec.hidden_size**0.5
+        return Pair(embedded, embedded.clone())
