@@ -1,6 +1,5 @@
 """What does converting to NF4 take, and how much sooner does the result load? Linux only."""
 
-import os
 import statistics
 import tempfile
 import time
@@ -9,10 +8,10 @@ from pathlib import Path
 import click
 import torch
 
+from qinfer.allocator import reuse_freed_memory
 from qinfer.conversion import convert
 from qinfer.loaders import load_weights
 from qinfer.options import parse_options
-from qinfer.pool import worker_environment
 from qinfer.setup import find_source, open_model, set_up
 from qkernels import load_backend
 
@@ -23,6 +22,7 @@ from .models import model_folder
 
 def measure_conversion(folder: Path, out: Path, ranks: int, as_hf: bool) -> tuple[float, int]:
     """Return the seconds, and the peak of memory above the idle process."""
+    reuse_freed_memory()
     status = Path("/proc/self/status")
     idle_bytes, began = peak_bytes(status.read_text()), time.perf_counter()
     convert(parse_options(folder, quantization="nf4", tensor_parallel_size=ranks), str(out), as_hf)
@@ -32,6 +32,7 @@ def measure_conversion(folder: Path, out: Path, ranks: int, as_hf: bool) -> tupl
 @torch.inference_mode()
 def measure_loading(folder: Path, ranks: int) -> float:
     """All that the caller and rank 0 do between their imports and having the weights, checksums included."""
+    reuse_freed_memory()
     began, options = time.perf_counter(), parse_options(folder, quantization="nf4", tensor_parallel_size=ranks)
     budget = set_up(open_model(find_source(options), options), options).budget
     torch.set_num_threads(budget.placement.threads)
@@ -52,7 +53,6 @@ def main(model: str, repeats: int) -> None:
             seconds, peak = in_fresh_process(measure_conversion, folder, Path(scratch, flags), ranks, "hf" in flags)
             print(f"| {flags} | {seconds:.1f} | {peak / MIB:.0f} |", flush=True)
 
-        os.environ.update(worker_environment(interpret_triton=False))
         print("\n| Converted at | Loaded at | Converted, s | Quantized while loading, s | Ratio |\n" + "|---" * 5 + "|")
         for stored, loaded in ((1, 1), (2, 2), (2, 1)):
             sources = (Path(scratch, f"--tp {stored}"), folder)

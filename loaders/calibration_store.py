@@ -14,7 +14,7 @@ from .formats import Module, Native, NativeMatrix, Scheme, StoredMatrix
 from .formats.native import blanks_of, tensors_of
 from .model import StoredModel
 from .safetensors_file import read_safetensors_header
-from .tensor_file import TensorFile, flush_to_disk, write_rows
+from .tensor_file import TensorFile, blank, flush_to_disk, write_rows
 
 # What GPTQ's kernels elsewhere expect.
 SCALE_DTYPE = torch.float16
@@ -89,7 +89,9 @@ class CalibrationStore:
     def save_streams(self, finished_layers: int, streams: Sequence[Tensor]) -> None:
         """Record that so many layers are done, with the inputs of the next."""
         earlier, path = list(self.folder.glob("streams-*")), self._streams_path(finished_layers)
-        file = TensorFile(self.folder / "unfinished", {str(at): each.to("meta") for at, each in enumerate(streams)})
+        file = TensorFile(
+            self.folder / "unfinished", {str(at): blank(each.dtype, *each.shape) for at, each in enumerate(streams)}
+        )
         file.create()
         for at, stream in enumerate(streams):
             write_rows(file.tensors[str(at)], stream)

@@ -23,8 +23,6 @@ import sys
 if sys.argv[1] not in sys.path: sys.path.insert(0, sys.argv[1])
 from qinfer.worker import main; main(*sys.argv[2:])"""
 _DEATH_NOTICE_S = 0.3
-# Left alone, glibc returns each band's scratch memory to the system, and the next band faults it in again.
-_MALLOC_DEFAULTS = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 
 class WorkerPool:
@@ -45,7 +43,7 @@ class WorkerPool:
         self._closed = False
         try:
             for rank in range(ranks):
-                self._spawn(rank, worker_environment(interpret_triton))
+                self._spawn(rank, _environment(interpret_triton))
         except BaseException:
             self.close()
             raise
@@ -147,10 +145,9 @@ class WorkerPool:
         return self._folder / f"rank-{rank}.log"
 
 
-def worker_environment(interpret_triton: bool) -> dict[str, str]:
+def _environment(interpret_triton: bool) -> dict[str, str]:
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
     return {
-        **_MALLOC_DEFAULTS,
         **os.environ,
         "TRITON_INTERPRET": str(int(interpret_triton)),
         "GLOO_SOCKET_IFNAME": loopback,

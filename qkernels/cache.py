@@ -46,11 +46,12 @@ class CacheLayout:
     def empty(self, pages: int, device: torch.device) -> KVCache:
         slots = (pages, self.kv_heads, PAGE_TOKENS)
         dtype = self.dtype if self.kind == "plain" else torch.uint8
+        # Not `empty_like`: on the meta device, that takes a second to import.
         keys = torch.empty(*slots, self.head_dim, dtype=dtype, device=device)
         if self.kind != "fp8":
-            return KVCache(self.kind, keys, torch.empty_like(keys), None, None)
+            return KVCache(self.kind, keys, keys.new_empty(keys.shape), None, None)
         scales = torch.empty(slots, dtype=torch.float32, device=device)
-        return KVCache(self.kind, keys, torch.empty_like(keys), scales, torch.empty_like(scales))
+        return KVCache(self.kind, keys, keys.new_empty(keys.shape), scales, scales.new_empty(slots))
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,11 +37,13 @@ def convert(out: str | None, output_format: str, force: bool, **flags: Any) -> N
     if out is None:
         raise click.UsageError("Give MODEL and OUT.", click.get_current_context())
 
+    from ..allocator import reuse_freed_memory
     from ..conversion import convert
     from ..options import parse_options
 
     options = parse_options(**given_options(flags))
     if ignored := [flag for name, flag in _NOT_STORED.items() if flags[name] not in (None, "auto")]:
         logging.getLogger("qinfer").warning(f"OUT does not record {' or '.join(ignored)}. Give that when you run it.")
+    reuse_freed_memory()
     nbytes = convert(options, out, output_format == "hf", force)
     print(f"Wrote {nbytes / 2**20:,.1f} MiB of weights. Run them with: qinfer run {shlex.quote(out)}", file=sys.stderr)

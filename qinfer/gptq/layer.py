@@ -21,7 +21,7 @@ from ..worker.layers import Heads, RmsNorm, route
 from ..worker.rotary import Rotary
 from .solver import Moments, quantize_gptq
 
-_BATCH_TOKENS = 2048
+_BATCH_TOKENS = 1024
 # The sides of a Pair.
 _EXACT, _QUANTIZED = 0, 1
 

@@ -8,6 +8,8 @@ import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from ..allocator import reuse_freed_memory
+
 _PARENT_CHECK_S = 1.0
 
 
@@ -15,6 +17,7 @@ def main(connection_fd: str, folder: str, parent_pid: str) -> None:
     lifeline = threading.Thread(target=_die_with_parent, args=(int(parent_pid), folder), daemon=True)
     lifeline.start()
     os.set_inheritable(int(connection_fd), False)
+    reuse_freed_memory()
     # Only now, since PyTorch takes seconds to import, and the parent may die meanwhile.
     from .lifecycle import work_until_failure
 
