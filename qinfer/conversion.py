@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from .checks import refuse
 from .destination import Destination
 from .gptq.calibration import Calibration, needs_calibration
 from .loaders import HfWriter, ShardedWriter, StoredModel, Writer
@@ -11,11 +12,14 @@ from .progress import progress_bar
 from .scratch import check_room
 from .setup import find_source, open_model
 
+_MOST_RANKS = 1024
 _MAKE_ROOM = "Make room, or choose another OUT."
 
 
 def convert(options: Options, out: str, as_hf: bool = False, force: bool = False) -> int:
     """Return the bytes of the weight files."""
+    if options.ranks > _MOST_RANKS:
+        refuse("--tp", options.ranks, f"at most {_MOST_RANKS}")
     destination, source = Destination(out, force), find_source(options)
     other_inputs = [options.gptq.calibration] if options.gptq.calibration else []
     destination.check(source.folder, other_inputs)

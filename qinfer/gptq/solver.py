@@ -4,8 +4,8 @@ GPTQ (Frantar et al., 2022) rounds one column at a time, and lets the columns th
 busiest columns go first (act-order), but groups and their scales are fixed beforehand (static groups), so the result
 keeps the columns' own order.
 
-The grid is symmetric, since every GPTQ kernel reads that. It has one more level below zero than above, so a scale
-takes the sign that puts the group's largest weight on that side.
+The grid is symmetric, which is the kind that other tools all read. It has one more level below zero than above, so a
+scale takes the sign that puts the group's largest weight on that side.
 """
 
 from dataclasses import dataclass
@@ -18,8 +18,9 @@ from qkernels import CODE_BITS, Groups, QuantizedKind, QuantizedWeight, pack_nib
 
 from ..loaders import SCALE_DTYPE
 
-# Of the Hessian's mean diagonal. The later ones are tried if it is still not positive definite.
-_DAMPINGS = (0.01, 0.1, 1.0, 10.0)
+# Of the Hessian's mean diagonal; the later ones are tried if it is still not positive definite. With GPTQ's usual
+# 0.01, fitting to the unquantized model's outputs learns the calibration text too well, and does worse on any other.
+_DAMPINGS = (0.2, 2.0, 20.0)
 # A group's range, as a share of its largest weight.
 _RANGES = tuple(1.12 - 0.02 * step for step in range(24))
 _SMALLEST_SCALE = 2.0**-24
@@ -76,7 +77,7 @@ def _factorize(moments: Moments, order: Tensor) -> tuple[Tensor, Tensor]:
         torch.index_select(hessian[order], 1, order, out=hessian).div_(mean)
         diagonal = hessian.diagonal().clone()
         # With few tokens for its width, as a rare expert has, a Hessian says more of the sample than of the model.
-        scarcity = max(4 * len(order) / max(moments.tokens, 1), 1)
+        scarcity = max(len(order) / max(moments.tokens, 1), 1)
         for damping in _DAMPINGS:
             hessian.diagonal().copy_(diagonal + damping * scarcity)
             factor, failure = torch.linalg.cholesky_ex(hessian)
