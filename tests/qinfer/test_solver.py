@@ -31,7 +31,8 @@ def loss(x, weights, decoded):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_it_beats_auto_gptq_on_the_same_kind_of_grid(bits):
+def test_it_beats_auto_gptq_with_the_same_grid_and_damping(bits, monkeypatch):
+    monkeypatch.setattr("qinfer.gptq.solver._DAMPINGS", [0.01])
     auto_gptq_module("quantization")
     weights, x = problem(64, 192)
     linear = torch.nn.Linear(192, 64, bias=False)
