@@ -35,9 +35,9 @@ def measure_loading(folder: Path, ranks: int) -> float:
     reuse_freed_memory()
     began, options = time.perf_counter(), parse_options(folder, quantization="nf4", tensor_parallel_size=ranks)
     budget = set_up(open_model(find_source(options), options), options).budget
-    torch.set_num_threads(budget.placement.threads)
+    torch.set_num_threads(budget.placement.seats[0].threads)
     backend = load_backend(budget.placement.backend)
-    weights = load_weights(budget.plans[0].cuts, backend, budget.placement.devices[0], lambda done: None)
+    weights = load_weights(budget.plans[0].cuts, backend, budget.placement.seats[0].device, lambda done: None)
     assert weights.nbytes
     return time.perf_counter() - began
 

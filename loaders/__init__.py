@@ -1,16 +1,19 @@
 """Configs to ModelSpec, and checkpoints to weights. Private to qinfer, and installed as `qinfer.loaders`."""
 
-from .calibration_store import SCALE_DTYPE, CalibrationStore
+from .calibration_store import CalibrationStore
 from .cuts import RankCuts, WeightTypes, cut_model
 from .errors import QinferError, first_line
 from .families import Experts, Norm, Part
 from .formats import Scheme
+from .formats.plain import SCALE_DTYPE
 from .generation import GenerationDefaults, read_generation_defaults
 from .hub import VOCABULARY_FILES, ModelSource, find_model
 from .model import StoredModel
 from .rope import Rope
 from .settings import is_bare_utf8, read_json
 from .shard import LayerShard, Shard
+from .sizes import Sizer
+from .sketch import sketch_model
 from .spec import ModelSpec, read_spec
 from .streaming import RankWeights, load_weights
 from .tensor_file import flush_to_disk
@@ -35,6 +38,7 @@ __all__ = [
     "Scheme",
     "Shard",
     "ShardedWriter",
+    "Sizer",
     "StoredModel",
     "WeightTypes",
     "Writer",
@@ -47,4 +51,5 @@ __all__ = [
     "read_generation_defaults",
     "read_json",
     "read_spec",
+    "sketch_model",
 ]

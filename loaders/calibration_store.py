@@ -1,23 +1,19 @@
 """A calibration's view of the files: it reads unquantized parts of the decoder, and writes quantized ones."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from qkernels import QuantizedWeight, WeightLayout
+from qkernels import QuantizedWeight
 
 from .families import Norm, Part
-from .formats import Module, Native, NativeMatrix, Scheme, StoredMatrix
+from .formats import Native, NativeMatrix, Scheme, StoredMatrix
 from .formats.native import blanks_of, tensors_of
 from .model import StoredModel
 from .safetensors_file import read_safetensors_header
 from .tensor_file import TensorFile, blank, flush_to_disk, write_rows
-
-# What GPTQ's kernels elsewhere expect.
-SCALE_DTYPE = torch.float16
 
 
 class CalibrationStore:
@@ -28,8 +24,8 @@ class CalibrationStore:
         self._files: list[TensorFile] = []
         self._matrices: dict[str, NativeMatrix] = {}
         for layer in range(len(source.spec.layers)):
-            modules = (source.part(layer, part, expert).matrix.module for part, expert in source.spec.all_parts(layer))
-            layouts = {module: self._layout(module) for module in modules}
+            matrices = (source.part(layer, part, expert).matrix for part, expert in source.spec.all_parts(layer))
+            layouts = {each.module: each.quantized(scheme.kind, scheme.groups).layout for each in matrices}
             blanks = {module: blanks_of(layout) for module, layout in layouts.items()}
             named = {f"{module.name}.{suffix}": each for module, own in blanks.items() for suffix, each in own.items()}
             self._files.append(TensorFile(folder / f"layer-{layer}.safetensors", named))
@@ -110,10 +106,6 @@ class CalibrationStore:
 
     def _streams_path(self, finished_layers: int) -> Path:
         return self.folder / f"streams-{finished_layers}.safetensors"
-
-    def _layout(self, module: Module) -> WeightLayout:
-        layout = WeightLayout(self.scheme.kind, module.rows, module.columns, SCALE_DTYPE)
-        return replace(layout, groups=self.scheme.groups) if self.scheme.groups.count(module.columns) > 1 else layout
 
 
 def _read(matrix: StoredMatrix, rows: range, device: torch.device) -> Tensor:

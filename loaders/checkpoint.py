@@ -1,7 +1,7 @@
 """The tensors of a model folder, under their usual names, whichever files they are spread over."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -22,6 +22,9 @@ _RENAMES = (
 )
 # transformers 5 holds a layer's experts in one tensor, and a trainer may save them so.
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+
+# By file name, for files that are still on the Hub.
+Headers = Mapping[str, Sequence[StoredTensor]]
 
 
 class Checkpoint:
@@ -54,15 +57,15 @@ class Checkpoint:
         return sorted(self._tensors.keys() - self._asked_for)
 
     def has_only_floats(self) -> bool:
-        return all(tensor.type_name in FLOATS for tensor in self._tensors.values())
+        return bool(self._tensors) and all(tensor.type_name in FLOATS for tensor in self._tensors.values())
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
+def open_checkpoint(folder: Path, headers: Headers) -> Checkpoint:
     tensors: dict[str, StoredTensor] = {}
-    files = weight_files(str(folder), [path.name for path in folder.iterdir()], folder.joinpath)
+    files = weight_files(str(folder), {*headers, *(path.name for path in folder.iterdir())}, folder.joinpath)
     for file_name, indexed in files.items():
         read = read_safetensors_header if file_name.endswith(".safetensors") else read_torch_index
-        for stored in read(folder / file_name):
+        for stored in headers[file_name] if file_name in headers else read(folder / file_name):
             for name, tensor in _under_usual_names(stored):
                 earlier = tensors.get(name)
                 if earlier and indexed is None:

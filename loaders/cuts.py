@@ -5,7 +5,7 @@ This is arithmetic on the config and the headers. The loader follows the result,
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -31,6 +31,7 @@ class WeightTypes:
     layers: WeightKind
     head: WeightKind  # and embedding
     dtype: torch.dtype  # of all that stays dense
+    groups: Groups = field(default_factory=Groups)  # of layers that become integers
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +91,13 @@ class RankCuts:
         block_bytes = sum(block.nbytes for blocks in self.matrices.values() for block in blocks)
         return block_bytes + sum(vector.nbytes for vector in self.vectors.values())
 
+    def matrices_of(self, owner: int | str) -> "RankCuts":
+        """Those of one layer, or one table."""
+        return RankCuts({key: blocks for key, blocks in self.matrices.items() if key.partition(".")[0] == str(owner)})
+
+    def without_matrices(self, keys: Container[str]) -> "RankCuts":
+        return replace(self, matrices={key: blocks for key, blocks in self.matrices.items() if key not in keys})
+
     def check_idle_biases(self) -> None:
         for bias in self.idle_biases:
             if bias.read().any():
@@ -97,29 +105,40 @@ class RankCuts:
 
 
 def cut_model(model: StoredModel, shard: Shard, types: WeightTypes) -> RankCuts:
-    return _Cutter(model, types).cut(shard)
+    cutter = Cutter(model, types)
+    if shard.has_tables:
+        cutter.add_tables(shard.vocabulary)
+    for index, layer in shard.own_layers.items():
+        cutter.add_attention(index, layer)
+        for expert in model.spec.layers[index].mlps:
+            cutter.add_mlp(index, expert, layer.mlp)
+    return cutter.cuts
 
 
-class _Cutter:
+class Cutter:
+    """Collects the cuts of the parts that it is given."""
+
     def __init__(self, model: StoredModel, types: WeightTypes) -> None:
         self._model, self._spec, self._types = model, model.spec, types
         self._hidden = range(model.spec.hidden_size)
-        self._cuts = RankCuts()
+        self.cuts = RankCuts()
 
-    def cut(self, shard: Shard) -> RankCuts:
+    def add_tables(self, vocabulary: range) -> RankCuts:
+        """With the final norm."""
         embedding = self._model.embedding
         # Rows are looked up in it, so its columns must keep their order.
         tables = {"embedding": DecodedMatrix.of(embedding) if embedding.is_reordered else embedding}
         for name, table in (tables | {"head": self._model.head}).items():
             if table:
-                self._add_matrix(name, [(table.quantized(self._types.head), RowCut(0, shard.vocabulary))], self._hidden)
+                self._add_matrix(
+                    name, [(table.quantized(self._types.head, Groups()), RowCut(0, vocabulary))], self._hidden
+                )
                 self._expect_no_bias(table)
         self._add_norm("final_norm", self._model.final_norm())
-        for index, layer in enumerate(shard.layers):
-            self._add_layer(index, layer)
-        return self._cuts
+        return self.cuts
 
-    def _add_layer(self, index: int, shard: LayerShard) -> None:
+    def add_attention(self, index: int, shard: LayerShard) -> RankCuts:
+        """With the layer's norms and its router."""
         spec, hidden = self._spec, self._hidden
         for norm in spec.family.norms:
             self._add_norm(f"{index}.{norm}", self._model.norm(index, norm))
@@ -135,12 +154,15 @@ class _Cutter:
             router = DecodedMatrix.of(self._model.router(index, experts.count))
             self._add_matrix(f"{index}.router", [(router, RowCut(0, range(experts.count)))], hidden)
             self._expect_no_bias(router)
-        for expert in range(experts.count) if experts else (None,):
-            # An MLP's neurons may come in any order. In that of down's groups, its cut needs no gather for each token.
-            down = self._model.part(index, "down", expert).matrix
-            order = down if down.is_reordered else None
-            self._add_linear(index, expert, "gate_up", {"gate": shard.mlp, "up": shard.mlp}, hidden, order)
-            self._add_linear(index, expert, "down", {"down": hidden}, shard.mlp)
+        return self.cuts
+
+    def add_mlp(self, index: int, expert: int | None, neurons: range) -> RankCuts:
+        # An MLP's neurons may come in any order. In that of down's groups, its cut needs no gather for each token.
+        down = self._model.part(index, "down", expert).matrix
+        order = down if down.is_reordered else None
+        self._add_linear(index, expert, "gate_up", {"gate": neurons, "up": neurons}, self._hidden, order)
+        self._add_linear(index, expert, "down", {"down": self._hidden}, neurons)
+        return self.cuts
 
     def _add_linear(
         self,
@@ -155,18 +177,18 @@ class _Cutter:
         key = f"{layer}.{name}" if expert is None else f"{layer}.{expert}.{name}"
         stored = [(self._model.part(layer, part, expert), kept) for part, kept in rows.items()]
         pieces = [
-            (part.matrix.quantized(self._types.layers), RowCut(part.rows.start, kept, sorted_like))
+            (part.matrix.quantized(self._types.layers, self._types.groups), RowCut(part.rows.start, kept, sorted_like))
             for part, kept in stored
         ]
         self._add_matrix(key, pieces, columns, input_is_sorted=name == "down")
         if rows.keys() <= self._spec.biased_parts:
-            self._cuts.vectors[f"{key}.bias"] = VectorCut(tuple((self._model.bias(m.module), cut) for m, cut in pieces))
+            self.cuts.vectors[f"{key}.bias"] = VectorCut(tuple((self._model.bias(m.module), cut) for m, cut in pieces))
         else:
             self._expect_no_bias(*(matrix for matrix, _ in pieces))
 
     def _expect_no_bias(self, *matrices: StoredMatrix) -> None:
         modules = (matrix.module for matrix in matrices)
-        self._cuts.idle_biases.update(map(self._model.bias, filter(self._model.has_bias, modules)))
+        self.cuts.idle_biases.update(map(self._model.bias, filter(self._model.has_bias, modules)))
 
     def _add_matrix(
         self, key: str, pieces: Sequence[tuple[StoredMatrix, RowCut]], columns: range, input_is_sorted: bool = False
@@ -176,13 +198,13 @@ class _Cutter:
             dtype = self._types.dtype if layout.kind == "dense" else layout.dtype
             return replace(layout, rows=0, dtype=dtype), piece[0].is_reordered and not input_is_sorted
 
-        self._cuts.matrices[key] = tuple(
+        self.cuts.matrices[key] = tuple(
             _block_cut(tuple(run), columns, *run_form) for run_form, run in itertools.groupby(pieces, form)
         )
 
     def _add_norm(self, key: str, weights: StoredTensor) -> None:
         piece = (weights, RowCut(0, range(weights.shape[0])))
-        self._cuts.vectors[key] = VectorCut((piece,), self._spec.family.norm_offset)
+        self.cuts.vectors[key] = VectorCut((piece,), self._spec.family.norm_offset)
 
 
 def _block_cut(

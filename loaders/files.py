@@ -22,6 +22,10 @@ _OTHER_FORMATS = {
 }
 
 
+class NoWeightsError(QinferError):
+    """A plan can do without them."""
+
+
 def weight_files(model: str, present: Collection[str], fetch: Callable[[str], Path]) -> dict[str, set[str] | None]:
     """Pick the weight files in transformers' order, each with the tensors that an index assigns to it, if one does."""
     if fnmatch.filter(present, "rank-*-part-*.safetensors"):
@@ -40,7 +44,9 @@ def weight_files(model: str, present: Collection[str], fetch: Callable[[str], Pa
                 return indexed
         if names:
             return dict.fromkeys(sorted(names))
-    raise no_model(model, present, "has no weights. It needs .safetensors or pytorch_model.bin files.")
+    raise NoWeightsError(
+        *no_model(model, present, "has no weights. It needs .safetensors or pytorch_model.bin files.").args
+    )
 
 
 def no_model(model: str, present: Collection[str], otherwise: str) -> QinferError:

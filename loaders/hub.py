@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from .checkpoint import Headers
 from .converted import MANIFEST, read_manifest
 from .errors import QinferError, first_line
 from .files import no_model, weight_files
 from .formats import SETTINGS_FILES
+from .stored import StoredTensor
 
 _TOKENIZER = "tokenizer.json"
 _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
@@ -24,6 +27,7 @@ _SETTINGS_FILES = (
 )
 TEXT_FILES = (*_SETTINGS_FILES, *VOCABULARY_FILES)
 _LISTING_TIMEOUT_S = 10
+_HEADERS_AT_ONCE = 8
 _NO_CONFIG = "has no config.json. Use a Hugging Face checkpoint, which has one beside its weights."
 
 
@@ -47,20 +51,37 @@ class ModelSource:
                 self._download(name)
 
     def download_weights(self) -> None:
+        for name in self._weight_files():
+            self._download(name)
+
+    def lacks_weights(self) -> bool:
+        return not all((self.folder / name).exists() for name in self._weight_files())
+
+    def read_headers(self) -> Headers:
+        """Fetch only the headers of the weight files. There are none to fetch if all the files are here."""
+        names = [name for name in self._weight_files() if name.endswith(".safetensors")] if self.lacks_weights() else []
+        with _hub_errors(self.name), ThreadPoolExecutor(_HEADERS_AT_ONCE) as threads:
+            return dict(zip(names, threads.map(self._read_header, names), strict=True))
+
+    def _read_header(self, file_name: str) -> list[StoredTensor]:
+        from huggingface_hub import parse_safetensors_file_metadata
+
+        tensors = parse_safetensors_file_metadata(self.name, file_name, revision=self.folder.name).tensors
+        return [StoredTensor(name, self.folder / file_name, t.dtype, tuple(t.shape), 0) for name, t in tensors.items()]
+
+    def _weight_files(self) -> list[str]:
+        """Those on the Hub."""
         if not self.hub_files:
-            return
+            return []
         if manifest := read_manifest(self.folder):
-            for name in self.hub_files.intersection(file.path.name for file in manifest.files):
-                self._download(name)
-            return
-        names = weight_files(self.name, self.hub_files, self._download)
+            return sorted(self.hub_files.intersection(file.path.name for file in manifest.files))
+        names = list(weight_files(self.name, self.hub_files, self._download))
         if not all(name.endswith(".safetensors") for name in names):
             raise QinferError(
                 f"{self.name} has its weights only as pickles (.bin), which qinfer does not fetch. If you trust it, "
                 f"run `hf download {self.name} --local-dir FOLDER` and give that folder."
             )
-        for name in names:
-            self._download(name)
+        return names
 
     def _download(self, file_name: str) -> Path:
         from huggingface_hub import hf_hub_download

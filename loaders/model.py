@@ -10,8 +10,8 @@ from typing import Self
 
 import torch
 
-from .checkpoint import open_checkpoint
-from .converted import ConvertedCheckpoint, read_manifest
+from .checkpoint import Checkpoint, Headers, open_checkpoint
+from .converted import ConvertedCheckpoint, Manifest, read_manifest
 from .errors import QinferError
 from .families import Norm, Part
 from .formats import Format, Module, PlainMatrix, StoredMatrix
@@ -33,14 +33,13 @@ class StoredPart:
 
 
 class StoredModel:
-    """Making one reads headers, and a few values where they tell more than the config does."""
+    """Making one reads headers. If it `reads_values`, it also reads a few that tell more than the config does."""
 
-    def __init__(self, spec: ModelSpec, folder: Path) -> None:
-        manifest = read_manifest(folder)
-        self.folder = folder
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, manifest: Manifest | None, reads_values: bool) -> None:
+        self.folder = checkpoint.folder
         # How a converted folder is cut.
         self.shards = manifest.shards if manifest else ()
-        self._checkpoint = ConvertedCheckpoint(folder, manifest) if manifest else open_checkpoint(folder)
+        self._checkpoint = checkpoint
         self._unquantized = self._checkpoint.has_only_floats()
         # Merging an adapter, or decoding a model, often leaves the old label in place.
         if spec.format and self._unquantized:
@@ -49,7 +48,7 @@ class StoredModel:
         self.spec = spec
         # A converted folder may have a quantized head and no quantized layer.
         stored_as = manifest.format if manifest else spec.format
-        self._format = stored_as.corrected(self._samples(stored_as)) if stored_as else None
+        self._format = stored_as.corrected(self._samples(stored_as)) if stored_as and reads_values else stored_as
         self._replaced: Mapping[str, StoredMatrix] = {}
         # Each rank asks for each part, and a model with experts has thousands.
         self._matrices: dict[str, StoredMatrix] = {}
@@ -59,10 +58,17 @@ class StoredModel:
         self.embedding = self._table(family.head if only_head else family.embedding)
         self.head = self._table(family.head) if has_head or not spec.tied_head else None
         if spec.tied_head and self.head:
-            if only_head or _are_equal(self.embedding, self.head):
+            if only_head or not reads_values or _are_equal(self.embedding, self.head):
                 self.head = None
             else:
                 _log.warning("The config ties the head to the embedding, but another is stored. That one is used.")
+
+    @classmethod
+    def open(cls, spec: ModelSpec, folder: Path, headers: Headers | None = None) -> Self:
+        """With `headers`, even an empty set of them, no value is read."""
+        manifest, remote = read_manifest(folder), headers or {}
+        checkpoint = ConvertedCheckpoint(folder, manifest, remote) if manifest else open_checkpoint(folder, remote)
+        return cls(spec, checkpoint, manifest, reads_values=headers is None)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -111,8 +117,15 @@ class StoredModel:
     def has_bias(self, module: Module) -> bool:
         return f"{module.name}.bias" in self._checkpoint
 
-    def warn_of_unused_weights(self) -> None:
-        """Once every part has been asked for, what is left in the layers is a sign of a wrong config."""
+    def check_layers(self) -> None:
+        """Ask for every part. What is then left in the layers is a sign of a wrong config."""
+        for index, layer in enumerate(self.spec.layers):
+            for part, expert in self.spec.all_parts(index):
+                self.part(index, part, expert)
+            for norm in self.spec.family.norms:
+                self.norm(index, norm)
+            if layer.experts:
+                self.router(index, layer.experts.count)
         prefix = self.spec.family.layer.partition("{")[0]
         names = (name for name in self._checkpoint.never_asked_for() if name.startswith(prefix))
         if unused := [name for name in names if name.rpartition(".")[2] in _MAIN_TENSORS]:
@@ -146,9 +159,11 @@ class StoredModel:
         if module.name in self._replaced:
             return self._replaced[module.name]
         if module.name not in self._matrices:
-            quantized = self._format.matrix(self._checkpoint, module) if self._format else None
-            self._matrices[module.name] = quantized or self._plain(module)
+            self._matrices[module.name] = self._open(module)
         return self._matrices[module.name]
+
+    def _open(self, module: Module) -> StoredMatrix:
+        return (self._format and self._format.matrix(self._checkpoint, module)) or self._plain(module)
 
     def _plain(self, module: Module) -> PlainMatrix:
         folder = self._checkpoint.folder

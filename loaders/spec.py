@@ -1,5 +1,6 @@
 """config.json to ModelSpec: all that the planner and the decoder know of a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +34,11 @@ class LayerSpec:
     rope: Rope
     mlp_size: int  # of each expert, if there are any
     experts: Experts | None
+
+    @property
+    def mlps(self) -> Sequence[int | None]:
+        """Its experts, or None for its only MLP."""
+        return range(self.experts.count) if self.experts else (None,)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,14 +8,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from .budget import Budget
 from .loaders import QinferError
 from .messages import Abort, Failed, Limits, Progress, Request, Result, Sampling, StepDone, Submit
+from .planning.placement import Placement
 from .pool import WorkerPool
+from .torchrun import Cohort, JoinedPool
 
 Reply = TypeVar("Reply")
 # None in a mailbox means that the cluster has ended.
 _Mailbox = queue.SimpleQueue[tuple[int, object] | None]
+
+# For when memory runs out in spite of the plan. Smaller weights would not help a step: the cache takes what they free.
+_FOR_WEIGHTS = "Try closing other programs, or a smaller format such as --quant nf4."
+_FOR_STEPS = (
+    "Try closing other programs, or a lower --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization."
+)
 
 
 @dataclass(slots=True)
@@ -29,17 +36,21 @@ class Speed:
 
 
 class Cluster:
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, placement: Placement, cohort: Cohort | None) -> None:
         self.prefill, self.decode = Speed(), Speed()
-        self._budget = budget
-        self._ranks = len(budget.plans)
+        self._ranks = len(placement.seats)
         self._request_ids = itertools.count()
         self._replies = _Mailbox()
         self._mailboxes: dict[int, _Mailbox] = {}
         self._ending: QinferError | None = None
         self._has_cache = False
+        self._pool: WorkerPool | JoinedPool
         try:
-            self._pool = WorkerPool(self._ranks, budget.placement.interpreted, self._route)
+            self._pool = (
+                JoinedPool(cohort, self._route)
+                if cohort
+                else WorkerPool(self._ranks, placement.interpreted, self._route)
+            )
         except OSError as error:
             raise QinferError(f"Cannot start {self._ranks} worker(s): {error}. Try a lower --tp.") from None
 
@@ -90,7 +101,7 @@ class Cluster:
 
     def _route(self, rank: int, message: object) -> None:
         if isinstance(message, Failed):
-            self._end(message.as_error(rank, self._budget.step_advice() if self._has_cache else self._budget.advice()))
+            self._end(message.as_error(rank, _FOR_STEPS if self._has_cache else _FOR_WEIGHTS))
         elif isinstance(message, StepDone):
             speed = self.prefill if message.prefilled else self.decode
             speed.tokens += message.tokens

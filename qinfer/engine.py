@@ -17,10 +17,12 @@ from .progress import progress_bar
 from .sampling_params import SamplingParams
 from .setup import Setup
 from .tokenizer import Tokenizer
+from .torchrun import Cohort
 
 _log = logging.getLogger("qinfer")
 
 OVERFLOWED = "The model's logits overflowed. Use --dtype float32, or bfloat16 on a card newer than a T4."
+_FOR_MORE_CONTEXT = "Ask for more with --max-model-len to learn what it would take."
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,26 +31,23 @@ class RankMemory:
 
     weight_bytes: int
     kv_bytes: int
+    offloaded_bytes: int
 
 
 class Engine:
     """Making one sets its workers loading. Prompts can be encoded and checked meanwhile; then call `start`."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, cohort: Cohort | None = None) -> None:
         self._budget = setup.budget
-        options, plans = setup.budget.options, setup.budget.plans
         self.spec, self.placement = setup.model.spec, setup.budget.placement
-        self.context = options.max_model_len or self.spec.max_context
+        self.context = setup.budget.context
         self.defaults = read_generation_defaults(setup.model.folder)
-        self._seeds = random.Random(options.seed)
-        self._for_more_context = "Raise --max-model-len for more."
+        self._seeds = random.Random(setup.budget.options.seed)
         self.ranks: list[RankMemory] = []
 
-        self.cluster = Cluster(self._budget)
+        self.cluster = Cluster(self.placement, cohort)
         try:
-            vocabularies = tuple(plan.shard.vocabulary for plan in plans)
-            loads = [Load(rank, self.spec, self.placement, plan, vocabularies) for rank, plan in enumerate(plans)]
-            self.cluster.tell_each(loads)
+            self.cluster.tell_each(Load.for_each(self.placement, setup.budget.plans))
             self._tokenizer = Tokenizer.of(setup.model.folder)
         except BaseException:
             self.close()
@@ -58,17 +57,17 @@ class Engine:
         """Wait for the weights, and allocate the cache: for sequences of these lengths, or as much as is allowed."""
         self.placement.announce()
         budget = self._budget
-        with progress_bar("Loading", sum(plan.weight_bytes for plan in budget.plans)) as advance:
+        with progress_bar("Loading", sum(plan.loaded_bytes for plan in budget.plans)) as advance:
             loaded = self.cluster.replies(Loaded, advance)
-        size = budget.size_cache([each.free_bytes for each in loaded], self.context, lengths)
-        if size.memory_bound:
-            self._for_more_context = f"More does not fit. {budget.advice(for_cache=True)}"
-        if size.context < self.context:
-            _log.warning(f"The cache limits the context to {size.context} tokens. {self._for_more_context}")
+        size = budget.size_cache([each.free_bytes for each in loaded], lengths)
         self.context = size.context
+        if self.context < self.spec.max_context and not budget.options.max_model_len:
+            _log.warning(f"The context is {self.context} tokens, the longest that fits. {_FOR_MORE_CONTEXT}")
         self.cluster.tell_each([Limits(size.pages, budget.step_tokens, budget.options.max_num_seqs)] * len(loaded))
         ready = self.cluster.replies(Ready)
-        self.ranks = [RankMemory(a.weight_bytes, b.kv_bytes) for a, b in zip(loaded, ready, strict=True)]
+        self.ranks = [
+            RankMemory(a.weight_bytes, b.kv_bytes, a.offloaded_bytes) for a, b in zip(loaded, ready, strict=True)
+        ]
 
     def close(self) -> None:
         self.cluster.close()
@@ -95,7 +94,8 @@ class Engine:
         if not prompt:
             raise QinferError("The prompt is empty. Give it at least one token.")
         if len(prompt) + answer_tokens > self.context:
-            way_out = "Shorten it." + (f" {self._for_more_context}" if self.context < self.spec.max_context else "")
+            for_more = "Raise --max-model-len for more." if self._budget.options.max_model_len else _FOR_MORE_CONTEXT
+            way_out = "Shorten it." + (f" {for_more}" if self.context < self.spec.max_context else "")
             holds = f"{self.context}" + (", the answer included" if answer_tokens else "")
             raise QinferError(f"The prompt has {len(prompt)} tokens, but the context holds {holds}. {way_out}")
         check_token_ids(prompt, self.spec)

@@ -13,14 +13,13 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from .budget import GIB
 from .corpus import Corpus
 from .engine import OVERFLOWED, Engine, check_token_ids
 from .hardware import this_machine
 from .loaders import QinferError, StoredModel
 from .messages import OutOfMemoryError
-from .options import GptqOptions, Options
-from .plan import layer_kind
+from .options import GIB, GptqOptions, Options
+from .planning.formats import layer_kind
 from .preparation import prepared
 from .progress import progress_bar
 from .scratch import ELSEWHERE, scratch_root
@@ -83,7 +82,8 @@ def evaluate(
     if count and len(windows) < count:
         _log.warning(f"{text} has only {len(windows)} window(s) of {length} tokens.")
 
-    is_own_reference = against is None and _is_unquantized(model, options)
+    chosen = set_up(model, options).budget.options if options.quantization == "auto" else options
+    is_own_reference = against is None and _is_unquantized(model, chosen)
     reference = None if is_own_reference else _reference(model, options, against)
     if reference and against and (theirs := Tokenizer.of(reference.model.folder)):
         _check_same_tokens(corpus.first_windows(theirs, length, 1)[0], windows[0], against)
@@ -99,7 +99,7 @@ def evaluate(
         top1=sums.agreements / tokens if compared else None,
         windows=len(windows),
         tokens=tokens,
-        weight_bytes=sum(plan.weight_bytes for plan in setup.budget.plans),
+        weight_bytes=sum(plan.loaded_bytes for plan in setup.budget.plans),
     )
 
 
@@ -115,11 +115,11 @@ def _has_all_its_bits(model: StoredModel) -> bool:
 def _reference(model: StoredModel, options: Options, against: str | None) -> Setup | None:
     """It is larger than the model under test, so it may need every card, or the CPU."""
     plain = replace(
-        options, quantization="auto", quantize_head=False, kv_cache="plain", gptq=GptqOptions(), max_model_len=None
+        options, quantization=None, quantize_head=False, kv_cache="plain", gptq=GptqOptions(), max_model_len=None
     )
     if against is not None:
         plain = replace(plain, model=against, revision=None)
-        vocabulary, model = model.spec.vocab_size, open_model(find_source(plain), plain)
+        vocabulary, model = model.spec.vocab_size, open_model(find_source(plain), plain, must_fit=False)
         if model.spec.vocab_size != vocabulary:
             raise QinferError(
                 f"{against} has a vocabulary of {model.spec.vocab_size} tokens, and {options.model} one of "
@@ -131,8 +131,8 @@ def _reference(model: StoredModel, options: Options, against: str | None) -> Set
 
     attempts = [plain]
     if gpus := this_machine(with_gpus=options.device != "cpu").gpus:
-        attempts.append(replace(plain, ranks=len(gpus), chose_ranks=True))
-        attempts.append(replace(plain, ranks=1, chose_ranks=True, device="cpu", backend=None))
+        attempts.append(plain.on_ranks(len(gpus)))
+        attempts.append(replace(plain.on_ranks(1), device="cpu", backend=None, cpu_offload_gb=0))
     for attempt in attempts:
         try:
             setup = set_up(model, attempt)

@@ -1,27 +1,50 @@
-"""What the caller's process and its own workers say to each other, over a private socket pair."""
+"""What the caller and the workers say to each other."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from .loaders import ModelSpec, QinferError
 from .outputs import FinishReason
 from .paging import Window
-from .placement import Placement
-from .plan import RankPlan
+from .planning.placement import Placement
+from .planning.ranks import RankPlan
 from .sampling_params import SamplingParams
+
+
+class Link(Protocol):
+    """A worker's end of the conversation."""
+
+    def send(self, message: object, /) -> None: ...
+
+    def recv(self) -> Any: ...
+
+    def poll(self) -> bool: ...
 
 
 @dataclass(frozen=True, slots=True)
 class Load:
     rank: int
-    spec: ModelSpec
     placement: Placement
     plan: RankPlan
-    vocabularies: tuple[range, ...]  # of every rank
+    vocabularies: tuple[range, ...]  # of the first stage's ranks
+
+    @classmethod
+    def for_each(cls, placement: Placement, plans: Sequence[RankPlan]) -> list[Self]:
+        vocabularies = tuple(plan.shard.vocabulary for plan in plans[: placement.width])
+        return [cls(rank, placement, plan, vocabularies) for rank, plan in enumerate(plans)]
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.plan.model.spec
+
+    @property
+    def device(self) -> torch.device:
+        return self.placement.seats[self.rank].device
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +68,7 @@ class Progress:
 @dataclass(frozen=True, slots=True)
 class Loaded:
     weight_bytes: int
+    offloaded_bytes: int
     free_bytes: int
 
 

@@ -1,15 +1,21 @@
 """The settings that `LLM` and the commands share, checked once and reduced to one spelling."""
 
 import os
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 
 from qkernels import BackendName, CacheKind
 
 from .checks import choice, number, refuse, whole_number
+from .loaders import QinferError
+
+GIB = 1 << 30
+_MOST_RANKS = 1024
 
 _QUANTIZATIONS = {name: name for name in ("auto", "none", "fp8", "nf4", "gptq", "awq", "compressed-tensors")} | {
     "bitsandbytes": "nf4",
@@ -29,7 +35,7 @@ _DTYPES = {
 _BACKENDS: dict[str, BackendName | None] = {"auto": None, "triton": "triton", "torch": "torch"}
 _DEVICES: dict[str, Literal["cuda", "cpu"] | None] = {"auto": None, "cuda": "cuda", "cpu": "cpu"}
 # Each with the quantization that it implies in vLLM. The files that are present decide how they are read.
-_LOAD_FORMATS = {"auto": "auto", "hf": "auto", "safetensors": "auto", "pt": "auto", "bitsandbytes": "nf4"}
+_LOAD_FORMATS = {"auto": None, "hf": None, "safetensors": None, "pt": None, "bitsandbytes": "nf4"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +60,14 @@ class Options:
     model: str
     revision: str | None
     download_dir: str | None
-    quantization: str
+    quantization: str | None  # None is as stored, and "auto" the best that fits
     quantize_head: bool
     gptq: GptqOptions
-    ranks: int
-    chose_ranks: bool  # if not, a converted folder's own count takes the place of `ranks`
+    width: int  # ranks in a pipeline stage
+    chose_width: bool  # if not, a converted folder, torchrun or `plan` may set it
+    stages: int
+    tensor_split: tuple[float, ...]  # each rank's share, if they are set by hand
+    cpu_offload_gb: float  # for each rank, in GiB
     kv_cache: CacheKind
     dtype: torch.dtype | None
     backend: BackendName | None
@@ -68,6 +77,14 @@ class Options:
     max_num_seqs: int
     max_num_batched_tokens: int | None
     seed: int | None
+
+    @property
+    def ranks(self) -> int:
+        return self.width * self.stages
+
+    def on_ranks(self, ranks: int) -> Self:
+        """As one stage, with shares left to the plan."""
+        return replace(self, width=ranks, chose_width=True, stages=1, tensor_split=())
 
 
 def parse_options(
@@ -84,6 +101,8 @@ def parse_options(
     calibration_tokens: object = None,
     tensor_parallel_size: object = None,
     pipeline_parallel_size: object = 1,
+    tensor_split: object = None,
+    cpu_offload_gb: object = 0,
     kv_cache_dtype: object = "auto",
     dtype: object = "auto",
     backend: object = "auto",
@@ -99,8 +118,13 @@ def parse_options(
 
     if not isinstance(model, str | os.PathLike):
         refuse("The model", model, "a Hub name or a folder")
-    if pipeline_parallel_size != 1:
-        refuse("The pipeline-parallel size", pipeline_parallel_size, "1 (--tp takes any number of GPUs)")
+    stages = whole_number("The pipeline-parallel size", pipeline_parallel_size, 1)
+    width, shares = optional("The tensor-parallel size", tensor_parallel_size, 1), _shares(tensor_split)
+    if shares:
+        width = width or max(len(shares) // stages, 1)
+        _check_shares(shares, width, stages)
+    if (width or 1) * stages > _MOST_RANKS:
+        refuse("--tp times --pp" if stages > 1 else "--tp", (width or 1) * stages, f"at most {_MOST_RANKS}")
     if bits not in (None, 4, 8):
         refuse("--bits", bits, "4 or 8")
     if not isinstance(calibration, str | os.PathLike | None) or calibration == "":
@@ -116,11 +140,14 @@ def parse_options(
         model=os.fspath(model),
         revision=revision,
         download_dir=None if download_dir is None else os.fspath(download_dir),
-        quantization=choice("The quantization", quantization or implied_quantization, _QUANTIZATIONS),
+        quantization=choice("The quantization", quantization, _QUANTIZATIONS) if quantization else implied_quantization,
         quantize_head=quantize_head,
         gptq=gptq,
-        ranks=optional("The tensor-parallel size", tensor_parallel_size, 1) or 1,
-        chose_ranks=tensor_parallel_size is not None,
+        width=width or 1,
+        chose_width=width is not None,
+        stages=stages,
+        tensor_split=shares,
+        cpu_offload_gb=number("--cpu-offload-gb", cpu_offload_gb, 0, GIB),
         kv_cache=choice("The KV cache type", kv_cache_dtype, _CACHES),
         dtype=choice("The dtype", dtype, _DTYPES),
         backend=choice("The backend", backend, _BACKENDS),
@@ -131,3 +158,27 @@ def parse_options(
         max_num_batched_tokens=optional("max_num_batched_tokens", max_num_batched_tokens, 1),
         seed=optional("seed", seed, None),
     )
+
+
+def _shares(given: object) -> tuple[float, ...]:
+    """llama.cpp parts them with commas or slashes."""
+    if given is None:
+        return ()
+    listed = re.split(r"\s*[,/:]\s*|\s+", given.strip()) if isinstance(given, str) else given
+    try:
+        shares = tuple(map(float, listed)) if isinstance(listed, Iterable) else ()
+    except (TypeError, ValueError, OverflowError):
+        shares = ()
+    if not shares or not all(0 <= share < 1e18 for share in shares):
+        refuse("--tensor-split", given, "a number for each rank, such as 2,1")
+    return shares
+
+
+def _check_shares(shares: tuple[float, ...], width: int, stages: int) -> None:
+    if len(shares) != width * stages:
+        ranks = f"--tp {width}" + f" with --pp {stages}" * (stages > 1)
+        raise QinferError(
+            f"--tensor-split has {len(shares)} number(s), but {ranks} makes {width * stages} ranks. Give one for each."
+        )
+    if not all(any(shares[first : first + width]) for first in range(0, len(shares), width)):
+        raise QinferError("--tensor-split leaves a whole stage with nothing. Give each stage a number above 0.")

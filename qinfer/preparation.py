@@ -6,39 +6,48 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from .gptq.calibration import Calibration, needs_calibration
+from .gptq.calibration import Calibration
 from .loaders import QinferError, StoredModel
-from .options import GptqOptions, Options
+from .options import Options
+from .planning.formats import needs_calibration
 from .scratch import ELSEWHERE, scratch_folder
-from .setup import Setup, find_source, open_model, set_up
+from .setup import Setup, checked_spec, find_source, open_model, set_up
+from .torchrun import Cohort
 
 _log = logging.getLogger("qinfer")
 
 
 @contextmanager
-def prepared(options: Options, model: StoredModel | None = None) -> Iterator[Setup]:
+def prepared(options: Options, model: StoredModel | None = None, cohort: Cohort | None = None) -> Iterator[Setup]:
     """Engines can load the result for as long as the block lasts."""
-    model = model or open_model(find_source(options), options)
-    if not needs_calibration(model, options):
-        setup = set_up(model, options)
-        model.warn_of_unused_weights()
+    machines = cohort.machines(options) if cohort else None
+    if model is None:
+        source = find_source(options)
+        if cohort and needs_calibration(checked_spec(source, options), options):
+            raise QinferError("torchrun's ranks cannot calibrate. Run `qinfer convert --quant gptq` first.")
+        model = open_model(source, options, machines)
+    setup = set_up(model, options, machines)
+    if cohort:
+        cohort.agree_on(setup.budget)
+    if options.quantization == "auto" and model.spec.format is None:
+        _log.warning(f"--quant auto picks {setup.budget.options.quantization}, the best quality that fits.")
+    if not needs_calibration(model.spec, options):
         yield setup
         return
     with scratch_folder() as folder:
         calibration = Calibration(model, options, folder / "layers", resumable=False)
-        setup = set_up(calibration.result, replace(options, gptq=GptqOptions()))
-        model.warn_of_unused_weights()
         calibration.check_room(0, ELSEWHERE)
         _log.warning(f"Calibrating for GPTQ. To keep the result, use: {_convert_line(options)}")
         try:
             calibration.run()
         except OSError as error:
             raise QinferError(f"Cannot write in {folder}: {error.strerror}. {ELSEWHERE}") from None
-        yield setup
+        plans = [replace(plan, model=calibration.result) for plan in setup.budget.plans]
+        yield Setup(calibration.result, replace(setup.budget, plans=plans))
 
 
 def _convert_line(options: Options) -> str:
-    flags = {"--revision": options.revision, "--tp": options.ranks if options.ranks > 1 else None}
+    flags = {"--revision": options.revision, "--tp": options.width if options.width > 1 else None}
     given = [str(word) for item in (flags | options.gptq.flags).items() if item[1] is not None for word in item]
     head = ["--quantize-head"] if options.quantize_head else []
     return shlex.join(["qinfer", "convert", options.model, "OUT", "--quant", "gptq", *given, *head])

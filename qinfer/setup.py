@@ -1,13 +1,25 @@
 """From options to a model that is found, planned and known to fit. No weight is loaded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from .budget import Budget, check_worker_count
-from .hardware import free_host_bytes, this_machine
-from .loaders import ModelSource, ModelSpec, QinferError, StoredModel, find_model, read_generation_defaults, read_spec
+from .hardware import Machine, this_machine
+from .loaders import (
+    ModelSource,
+    ModelSpec,
+    QinferError,
+    Sizer,
+    StoredModel,
+    find_model,
+    read_generation_defaults,
+    read_spec,
+    sketch_model,
+)
 from .options import Options
-from .placement import place
-from .plan import layer_kind, make_plan
+from .planning.advice import refusal
+from .planning.budget import Budget
+from .planning.formats import layer_kind
+from .planning.search import best_budget, check_worker_count
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,34 +32,48 @@ def find_source(options: Options) -> ModelSource:
     return find_model(options.model, options.revision, options.download_dir)
 
 
-def open_model(source: ModelSource, options: Options) -> StoredModel:
-    """Whatever can be refused before the weights are downloaded is refused first."""
+def checked_spec(source: ModelSource, options: Options) -> ModelSpec:
     spec = read_spec(source.folder)
-    _check_context(spec, options)
-    if source.hub_files:
-        layer_kind(spec, options)
-    source.download_tokenizer()
-    read_generation_defaults(source.folder)
-    source.download_weights()
-    model = StoredModel(spec, source.folder)
-    layer_kind(model.spec, options)
-    return model
-
-
-def set_up(model: StoredModel, options: Options) -> Setup:
-    machine = this_machine(with_gpus=options.device != "cpu")
-    if model.shards and not options.chose_ranks:
-        options = replace(options, ranks=min(len(model.shards), len(machine.gpus) or len(model.shards)))
-    check_worker_count(options.ranks, free_host_bytes())
-    placement = place(options, machine, model.dtype)
-    budget = Budget(model.spec, options, machine, placement, make_plan(model, options, placement.dtype))
-    budget.check_weights(free_host_bytes())
-    return Setup(model, budget)
-
-
-def _check_context(spec: ModelSpec, options: Options) -> None:
     if (options.max_model_len or 0) > spec.max_context:
         raise QinferError(
             f"{options.model} has a context of {spec.max_context} tokens, not {options.max_model_len}. "
             "Lower --max-model-len, or leave it out."
         )
+    return spec
+
+
+def open_model(
+    source: ModelSource, options: Options, machines: Sequence[Machine] | None = None, must_fit: bool = True
+) -> StoredModel:
+    """Whatever can be refused before the weights are downloaded is refused first."""
+    spec = checked_spec(source, options)
+    if source.lacks_weights():
+        sketch = sketch_model(source, spec)
+        layer_kind(sketch.spec, options)
+        if must_fit:
+            set_up(sketch, options, machines)
+    source.download_tokenizer()
+    read_generation_defaults(source.folder)
+    source.download_weights()
+    model = StoredModel.open(spec, source.folder)
+    layer_kind(model.spec, options)
+    model.check_layers()
+    return model
+
+
+def set_up(model: StoredModel, options: Options, machines: Sequence[Machine] | None = None) -> Setup:
+    """By default, on this machine as it is now."""
+    sizer = Sizer(model)
+    budget = budget_for(sizer, options, machines or [this_machine(with_gpus=options.device != "cpu")])
+    if not budget.fits:
+        raise refusal(sizer, budget)
+    return Setup(model, budget)
+
+
+def budget_for(sizer: Sizer, options: Options, machines: Sequence[Machine]) -> Budget:
+    if (converted_width := len(sizer.model.shards)) and not options.chose_width:
+        cards_a_stage = max(len(machines[0].gpus) // options.stages, 1) if machines[0].gpus else converted_width
+        options = replace(options, width=min(converted_width, cards_a_stage))
+    for machine in machines:
+        check_worker_count(options, machine)
+    return best_budget(sizer, options, machines)

@@ -18,6 +18,10 @@ class Matrix(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that `nbytes` counts, each contiguous. Their storage may be moved, so no view of them is kept."""
+
     def write_rows(self, rows: Rows, band: Weight) -> None:
         """Pack a band of rows into place, so that loading never holds the matrix twice."""
 

@@ -26,6 +26,10 @@ class RowMajorMatrix:
     def nbytes(self) -> int:
         return self.weight.nbytes
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.weight.tensors
+
     def write_rows(self, rows: Rows, band: Weight) -> None:
         self.weight.write_rows(rows, band)
 

@@ -38,6 +38,10 @@ class DenseWeight:
     def nbytes(self) -> int:
         return self.values.nbytes
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.values]
+
     def decode(self) -> Tensor:
         return self.values.float()
 
@@ -77,8 +81,11 @@ class QuantizedWeight:
 
     @property
     def nbytes(self) -> int:
-        tensors = (self.codes, self.scales, self.zeros, self.column_groups)
-        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.codes, self.scales, self.zeros, self.column_groups) if each is not None]
 
     def decode(self) -> Tensor:
         """Return the values as float32."""

@@ -8,14 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from qinfer.loaders import StoredModel, find_model, load_weights, read_spec
+from qinfer.loaders import Sizer, StoredModel, find_model, read_spec
 from qinfer.messages import Limits, Load
 from qinfer.options import parse_options
 from qinfer.paging import pages_for
-from qinfer.placement import Placement
-from qinfer.plan import make_plan
+from qinfer.planning.placement import Placement, Seat
+from qinfer.planning.ranks import plan_ranks
+from qinfer.planning.sharding import Division
 from qinfer.worker.batch import pack_batch
 from qinfer.worker.decoder import Decoder
+from qinfer.worker.offload import load_holding
 from qinfer.worker.scheduler import Scheduler, Sequence
 from qkernels import load_backend
 
@@ -24,8 +26,14 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 def plans_of(folder, dtype=torch.float32, **options):
     folder = find_model(str(folder)).folder
-    model = StoredModel(read_spec(folder), folder)
-    return model.spec, make_plan(model, parse_options(folder, **options), dtype)
+    model, options = StoredModel.open(read_spec(folder), folder), parse_options(folder, **options)
+    model.check_layers()
+    division = Division(options.tensor_split, options.stages) if options.tensor_split else None
+    return model.spec, plan_ranks(Sizer(model), options, dtype, division)
+
+
+def placement_on(device, ranks, backend, dtype):
+    return Placement((Seat(0, device, None, 1),) * ranks, 1, backend, dtype)
 
 
 class Meeting:
@@ -50,6 +58,8 @@ class Meeting:
 
 
 class ThreadGroup:
+    is_last_stage = True
+
     def __init__(self, meeting, rank):
         self._exchange = lambda share: meeting.exchange(rank, share)
 
@@ -63,20 +73,17 @@ class ThreadGroup:
 def logits_of(folder, token_ids, ranks=1, backend="torch", decoded=0, dtype=torch.float32, **options):
     """Prefill in chunks, then feed the last `decoded` tokens one at a time. Returns the logits of every position."""
     spec, plans = plans_of(folder, dtype, tensor_parallel_size=ranks, **options)
-    placement, kernels, meeting = Placement((DEVICE,) * ranks, backend, dtype, 1), load_backend(backend), Meeting(ranks)
+    placement, kernels, meeting = placement_on(DEVICE, ranks, backend, dtype), load_backend(backend), Meeting(ranks)
     limits = Limits({window: pages_for(len(token_ids), window) for window in spec.windows}, 37, 1)
 
     def run(rank):
         plan = plans[rank]
-        weights = load_weights(plan.cuts, kernels, DEVICE, lambda done: None)
-        assert weights.nbytes == plan.weight_bytes
-        pages = [limits.pages[layer.window] for layer in spec.layers]
-        caches = [layout.empty(count, DEVICE) for layout, count in zip(plan.caches, pages, strict=True)]
-        load = Load(rank, spec, placement, plan, tuple(each.shard.vocabulary for each in plans))
-        decoder, scheduler = (
-            Decoder(load, weights, caches, kernels, ThreadGroup(meeting, rank)),
-            Scheduler(limits, spec.rope_switches),
-        )
+        holding = load_holding(plan, kernels, DEVICE, lambda done: None)
+        assert (holding.device_bytes, holding.host_bytes) == (plan.weight_bytes, plan.offload.host_bytes)
+        caches = plan.empty_caches(limits.pages, DEVICE)
+        assert sum(cache.nbytes for cache in caches.values()) == plan.cache_bytes(limits.pages)
+        decoder = Decoder(Load.for_each(placement, plans)[rank], holding, caches, kernels, ThreadGroup(meeting, rank))
+        scheduler = Scheduler(limits, spec.rope_switches)
         sequence, rows = Sequence(0, list(token_ids[: len(token_ids) - decoded]), wants_all_logits=True), []
         scheduler.add(sequence)
         while sequence.reported < len(token_ids):

@@ -39,7 +39,7 @@ class Manifest:
             "files": {file.path.name: _entry(file) for file in self.files},
             "cuts": [
                 {"vocabulary": span_text(shard.vocabulary)}
-                | {cut: [span_text(getattr(layer, cut)) for layer in shard.layers] for cut in _LAYER_CUTS}
+                | {cut: [span_text(getattr(layer, cut)) for layer in shard.own_layers.values()] for cut in _LAYER_CUTS}
                 for shard in self.shards
             ],
             "schemes": [

@@ -9,11 +9,21 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from qkernels import WeightLayout
+
 from ..checkpoint import Checkpoint
 from ..settings import Settings
 from ..stored import StoredTensor
 from .format import Format, Module, StoredMatrix
-from .integers import IntegerMatrix, integer_layout, transposed_scales, unpack_words, words_around, words_for
+from .integers import (
+    IntegerMatrix,
+    integer_layout,
+    transposed_scales,
+    unpack_words,
+    usual_integer_layout,
+    words_around,
+    words_for,
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,9 @@ class Awq(Format):
     @property
     def names(self) -> tuple[str, ...]:
         return ("awq",)
+
+    def usual_layout(self, module: Module, dtype: torch.dtype) -> tuple[WeightLayout, bool]:
+        return usual_integer_layout(module, 4, self.group_size, torch.float16), False
 
     def matrix(self, checkpoint: Checkpoint, module: Module) -> StoredMatrix | None:
         if not (qweight := checkpoint.get(f"{module.name}.qweight")):

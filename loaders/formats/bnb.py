@@ -75,6 +75,9 @@ class Bitsandbytes(Format):
     def names(self) -> tuple[str, ...]:
         return ("nf4",)
 
+    def usual_layout(self, module: Module, dtype: torch.dtype) -> tuple[WeightLayout, bool]:
+        return _layout(module, _BLOCK_SIZES[0]), False
+
     def matrix(self, checkpoint: Checkpoint, module: Module) -> StoredMatrix | None:
         name, size = f"{module.name}.weight", module.rows * module.columns
         if not (scales := checkpoint.get(f"{name}.absmax")):
@@ -91,5 +94,8 @@ class Bitsandbytes(Format):
             )
         levels = checkpoint[f"{name}.quant_map"].expect(FLOATS, (16,))
         state = checkpoint[f"{name}.quant_state.bitsandbytes__nf4"].expect(["U8"])
-        layout = WeightLayout("nf4", module.rows, module.columns, torch.float32, nf4_groups(module.columns, block))
-        return BnbMatrix(module, layout, block, codes, scales, levels, state, nested)
+        return BnbMatrix(module, _layout(module, block), block, codes, scales, levels, state, nested)
+
+
+def _layout(module: Module, block: int) -> WeightLayout:
+    return WeightLayout("nf4", module.rows, module.columns, torch.float32, nf4_groups(module.columns, block))

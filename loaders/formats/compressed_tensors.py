@@ -10,6 +10,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from qkernels import WeightLayout
+
 from ..checkpoint import Checkpoint
 from ..settings import Settings
 from ..stored import FLOATS, StoredTensor
@@ -22,6 +24,7 @@ from .integers import (
     midpoints,
     stored_bits,
     unpack_words,
+    usual_integer_layout,
     words_around,
     words_for,
 )
@@ -57,7 +60,9 @@ class CompressedMatrix(IntegerMatrix):
 class CompressedTensors(Format):
     """A model may mix schemes, so these are the settings of all of them."""
 
+    bits: int  # the most
     group_sizes: tuple[int, ...]
+    act_order: bool
     symmetric: bool
     has_floats: bool
     fp8: Fp8
@@ -85,7 +90,9 @@ class CompressedTensors(Format):
         sizes = tuple(size for each in schemes if (size := each.count("group_size", -1, least=-1)) > 0)
         blocks = [block for each in floats for block in read_block(each, "block_structure")]
         return cls(
+            bits=max((each.count("num_bits", 8) for each in schemes), default=8),
             group_sizes=sizes,
+            act_order=any(each.get("actorder") in (True, "group", "dynamic") for each in schemes),
             symmetric=not schemes or any(each.flag("symmetric", default=True) for each in schemes),
             has_floats=bool(floats) or any(name.startswith("FP8") for name in groups.values),
             fp8=Fp8((*blocks, *((1, size) for size in sizes))),
@@ -94,6 +101,11 @@ class CompressedTensors(Format):
     @property
     def names(self) -> tuple[str, ...]:
         return ("fp8", "compressed-tensors") if self.has_floats else ("compressed-tensors",)
+
+    def usual_layout(self, module: Module, dtype: torch.dtype) -> tuple[WeightLayout, bool]:
+        if self.has_floats:
+            return self.fp8.usual_layout(module, dtype)
+        return usual_integer_layout(module, self.bits, min(self.group_sizes, default=-1), dtype), self.act_order
 
     def matrix(self, checkpoint: Checkpoint, module: Module) -> StoredMatrix | None:
         if codes := checkpoint.get(f"{module.name}.weight_packed"):

@@ -62,8 +62,8 @@ class StoredMatrix(ABC):
         assert isinstance(self.layout.groups, Groups)
         return self.layout.groups.of(self.column_order().argsort())
 
-    def quantized(self, kind: WeightKind) -> "StoredMatrix":
-        """The matrix as this kind, if it is stored unquantized."""
+    def quantized(self, kind: WeightKind, groups: Groups) -> "StoredMatrix":
+        """The matrix as this kind, if it is stored unquantized. Integers, in `groups`, can only be planned with."""
         return self
 
     def bands(self, rows: range) -> Iterator[range]:
@@ -91,6 +91,10 @@ class Format(ABC):
     @abstractmethod
     def matrix(self, checkpoint: Checkpoint, module: Module) -> StoredMatrix | None:
         """Return None for a module that was left unquantized. Tensors tell that better than a config's lists."""
+
+    def usual_layout(self, module: Module, dtype: torch.dtype) -> tuple[WeightLayout, bool]:
+        """What the settings alone promise for a module of a model in `dtype`, and whether it has act-order."""
+        return WeightLayout("dense", module.rows, module.columns, dtype), False
 
     def corrected(self, samples: Iterable[StoredMatrix]) -> Self:
         """Put right the settings that a few of the checkpoint's matrices prove wrong."""

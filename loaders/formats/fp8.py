@@ -50,6 +50,9 @@ class Fp8(Format):
     def names(self) -> tuple[str, ...]:
         return ("fp8",)
 
+    def usual_layout(self, module: Module, dtype: torch.dtype) -> tuple[WeightLayout, bool]:
+        return _layout(module, self.blocks[0][1] if self.blocks else module.columns), False
+
     def matrix(self, checkpoint: Checkpoint, module: Module) -> StoredMatrix | None:
         codes = checkpoint.get(f"{module.name}.weight")
         if codes is None or not codes.type_name.startswith("F8"):
@@ -59,9 +62,12 @@ class Fp8(Format):
         scales = checkpoint.get(f"{module.name}.weight_scale_inv") or checkpoint[f"{module.name}.weight_scale"]
         shape = (*scales.expect(FLOATS).shape, 1, 1)[: max(len(scales.shape), 2)]
         run_rows, width = _block_of(shape, module, self.blocks, scales)
-        groups = Groups(width if width < module.columns else WHOLE_ROW)
-        layout = WeightLayout("fp8", module.rows, module.columns, torch.float32, groups)
-        return Fp8Matrix(module, layout, codes, scales.reshaped(*shape), run_rows)
+        return Fp8Matrix(module, _layout(module, width), codes, scales.reshaped(*shape), run_rows)
+
+
+def _layout(module: Module, block_width: int) -> WeightLayout:
+    groups = Groups(block_width if block_width < module.columns else WHOLE_ROW)
+    return WeightLayout("fp8", module.rows, module.columns, torch.float32, groups)
 
 
 def read_block(settings: Settings, key: str) -> tuple[tuple[int, int], ...]:

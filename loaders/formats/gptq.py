@@ -12,6 +12,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from qkernels import WeightLayout
+
 from ..checkpoint import Checkpoint
 from ..settings import Settings
 from ..stored import StoredTensor
@@ -24,6 +26,7 @@ from .integers import (
     stored_bits,
     transposed_scales,
     unpack_words,
+    usual_integer_layout,
     words_around,
     words_for,
 )
@@ -59,6 +62,7 @@ class GptqMatrix(IntegerMatrix):
 
 @dataclass(frozen=True)
 class Gptq(Format):
+    bits: int
     group_size: int
     symmetric: bool
     act_order: bool
@@ -66,11 +70,12 @@ class Gptq(Format):
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
-        settings.one_of("bits", (4, 8))
+        bits = settings.one_of("bits", (4, 8))
         for key in ("is_marlin_format", "adapter", "rotation"):
             settings.one_of(key, (False,), False)
         label_key = "checkpoint_format" if "checkpoint_format" in settings else "format"
         return cls(
+            bits=bits,
             group_size=settings.count("group_size", -1, least=-1),
             symmetric=settings.flag("sym", default=True),
             act_order=settings.flag("desc_act") and not settings.flag("static_groups"),
@@ -98,6 +103,9 @@ class Gptq(Format):
             qzeros = checkpoint[f"{module.name}.qzeros"].expect(["I32"], shape)
         group_index = find_group_index(checkpoint, module, "g_idx")
         return GptqMatrix(module, layout, bits, group_index, self.act_order, qweight, scales, qzeros, self.version)
+
+    def usual_layout(self, module: Module, dtype: torch.dtype) -> tuple[WeightLayout, bool]:
+        return usual_integer_layout(module, self.bits, self.group_size, torch.float16), self.act_order
 
     def corrected(self, samples: Iterable[StoredMatrix]) -> Self:
         matrices = [each for each in samples if isinstance(each, GptqMatrix)]

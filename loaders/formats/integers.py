@@ -81,6 +81,11 @@ def integer_layout(module: Module, bits: int, scales: StoredTensor, count: int, 
     )
 
 
+def usual_integer_layout(module: Module, bits: int, size: int, scale_dtype: torch.dtype) -> WeightLayout:
+    groups = Groups(size if 0 < size < module.columns else WHOLE_ROW)
+    return WeightLayout(_kind(bits), module.rows, module.columns, scale_dtype, groups)
+
+
 def stored_bits(packed: StoredTensor, axis: int, length: int) -> int:
     """A matrix may have other bits than the config says, so the words that hold `length` codes decide."""
     for bits in (4, 8):

@@ -20,6 +20,20 @@ from ..checkpoint import Checkpoint
 from ..stored import FLOATS, StoredTensor
 from .format import Module, StoredMatrix
 
+# Of calibrated integers. It is what GPTQ's kernels elsewhere expect.
+SCALE_DTYPE = torch.float16
+
+
+def quantized_layout(dense: WeightLayout, kind: WeightKind, groups: Groups) -> WeightLayout:
+    """What qinfer's own quantizers make of a matrix."""
+    if kind == "dense":
+        return dense
+    if kind == "fp8":
+        return replace(dense, kind=kind, dtype=torch.float32)
+    if kind == "nf4":
+        return replace(dense, kind=kind, groups=nf4_groups(dense.columns, NF4_BLOCK))
+    return replace(dense, kind=kind, dtype=SCALE_DTYPE, groups=groups if groups.count(dense.columns) > 1 else Groups())
+
 
 @dataclass(frozen=True)
 class PlainMatrix(StoredMatrix):
@@ -32,13 +46,11 @@ class PlainMatrix(StoredMatrix):
         values = checkpoint[f"{module.name}.weight"].expect(FLOATS, (module.rows, module.columns))
         return cls(module, WeightLayout("dense", module.rows, module.columns, values.dtype), values)
 
-    def quantized(self, kind: WeightKind) -> "PlainMatrix":
-        if kind == "fp8":
-            return replace(self, layout=replace(self.layout, kind=kind, dtype=torch.float32))
-        groups = nf4_groups(self.layout.columns, NF4_BLOCK) if kind == "nf4" else Groups()
-        return replace(self, layout=replace(self.layout, kind=kind, groups=groups))
+    def quantized(self, kind: WeightKind, groups: Groups) -> "PlainMatrix":
+        return replace(self, layout=quantized_layout(self.layout, kind, groups))
 
     def read_rows(self, rows: range, device: torch.device) -> Weight:
+        assert not self.layout.has_zeros, "integers come from a calibration"
         if self.layout.kind != "nf4":
             values = self.values.read_rows(rows).to(device)
             return quantize_fp8(values) if self.layout.kind == "fp8" else DenseWeight(values)

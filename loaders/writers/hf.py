@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from qkernels import WeightKind
+from qkernels import Groups, WeightKind
 
 from ..checkpoint import usual_name
 from ..cuts import WeightTypes
@@ -88,7 +88,7 @@ class HfWriter:
                 name = family.layer.format(layer) + suffix.format(expert)
                 first, last = (model.part(layer, part, expert) for part in (parts[0], parts[-1]))
                 self._modules.append(
-                    Export(name, first.matrix.quantized(kind), range(first.rows.start, last.rows.stop))
+                    Export(name, first.matrix.quantized(kind, Groups()), range(first.rows.start, last.rows.stop))
                 )
                 if model.spec.biased_parts.issuperset(parts):
                     self._vectors[f"{name}.bias"] = model.bias(first.matrix.module)
@@ -126,7 +126,11 @@ class HfWriter:
 
 def _tables(model: StoredModel, kind: WeightKind) -> list[Export]:
     tables = {model.spec.family.embedding: model.embedding, model.spec.family.head: model.head}
-    return [Export(name, each.quantized(kind), range(model.spec.vocab_size)) for name, each in tables.items() if each]
+    return [
+        Export(name, each.quantized(kind, Groups()), range(model.spec.vocab_size))
+        for name, each in tables.items()
+        if each
+    ]
 
 
 def _norms(model: StoredModel) -> Iterator[StoredTensor]:

@@ -10,11 +10,12 @@ import click
 
 from .convert import convert
 from .eval import evaluate
+from .plan import plan
 from .run import run
 
 
 @click.group(
-    commands=[run, convert, evaluate],
+    commands=[run, plan, convert, evaluate],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 110,
@@ -23,8 +24,12 @@ from .run import run
     },
 )
 @click.version_option(package_name="qinfer")
-def qinfer() -> None:
+@click.pass_context
+def qinfer(context: click.Context) -> None:
     """Run large language models, quantized, on any number of GPUs."""
+    name, copies = context.invoked_subcommand, os.environ.get("WORLD_SIZE", "1")
+    if name in ("convert", "eval") and "TORCHELASTIC_RUN_ID" in os.environ and copies != "1":
+        raise click.UsageError(f"torchrun would do the same work {copies} times. Run `qinfer {name}` without it.")
 
 
 def main() -> NoReturn:

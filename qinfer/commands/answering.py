@@ -11,11 +11,12 @@ from typing import Any
 from ..completion import Completion
 from ..engine import Engine
 from ..loaders import QinferError
-from ..options import parse_options
+from ..options import Options, parse_options
 from ..preparation import prepared
 from ..sampling_params import SamplingParams
 from ..text_input import decode_text
 from ..tokenizer import Message
+from ..torchrun import Cohort, started_by_torchrun
 
 _log = logging.getLogger("qinfer")
 
@@ -23,18 +24,33 @@ DEMO_QUESTION = "In two sentences, why is the sky blue?"
 
 
 def answer(flags: dict[str, Any], sampling: dict[str, Any], prompts: list[str], raw: bool, as_json: bool) -> None:
-    options = parse_options(**flags)
+    if not started_by_torchrun():
+        _answer(parse_options(**flags), None, sampling, prompts, raw, as_json)
+        return
+    with Cohort() as cohort:
+        options = cohort.fitted(parse_options(**flags))
+        if cohort.rank == 0:
+            _answer(options, cohort, sampling, prompts, raw, as_json)
+        else:
+            with prepared(options, cohort=cohort) as setup:
+                cohort.follow(setup.budget)
+
+
+def _answer(
+    options: Options, cohort: Cohort | None, sampling: dict[str, Any], prompts: list[str], raw: bool, as_json: bool
+) -> None:
     SamplingParams(**sampling)  # a bad flag is refused before anything is downloaded
     chatting = not prompts and sys.stdin is not None and sys.stdin.isatty()
     if chatting:
         if as_json:
             raise QinferError("--json needs a prompt. Give one with -p, or on stdin.")
-        options = dataclasses.replace(options, max_num_seqs=1)
+        if not cohort:  # whose ranks must all plan with the same options
+            options = dataclasses.replace(options, max_num_seqs=1)
     elif not prompts:
         piped = decode_text(sys.stdin.buffer.read(), "Standard input") if sys.stdin else ""
         prompts = [piped.rstrip("\n")] if piped.strip() else []
 
-    with prepared(options) as setup, closing(Engine(setup)) as engine:
+    with prepared(options, cohort=cohort) as setup, closing(Engine(setup, cohort)) as engine:
         # Asking for any kind of sampling turns it on, also for a model whose default is greedy.
         if engine.defaults.greedy and not sampling.keys() & {"temperature", "top_p", "top_k"}:
             sampling = sampling | {"temperature": 0}
@@ -137,6 +153,7 @@ def _report(engine: Engine, completions: Sequence[Completion]) -> dict[str, Any]
     return {
         "outputs": [{"text": o.text, "token_ids": o.token_ids, "finish_reason": o.finish_reason} for o in outputs],
         "ranks": [dataclasses.asdict(rank) for rank in engine.ranks],
+        "context": engine.context,
         "backend": engine.placement.backend,
         "prefill_tokens_per_s": engine.cluster.prefill.tokens_per_s,
         "decode_tokens_per_s": engine.cluster.decode.tokens_per_s,
@@ -148,12 +165,15 @@ def _summary(engine: Engine) -> str:
         return ", ".join(f"{size / (1 << 20):.1f}" for size in sizes) + " MiB"
 
     placement, cluster = engine.placement, engine.cluster
-    where = "interpreted" if placement.interpreted else placement.devices[0].type
+    where = "interpreted" if placement.interpreted else placement.seats[0].device.type
+    offloaded = [rank.offloaded_bytes for rank in engine.ranks]
     speeds = (("prefill", cluster.prefill), ("decode", cluster.decode))
     return " | ".join(
         [
             f"per rank: weights {mebibytes([rank.weight_bytes for rank in engine.ranks])}",
             f"cache {mebibytes([rank.kv_bytes for rank in engine.ranks])}",
+            *([f"offloaded {mebibytes(offloaded)}"] if any(offloaded) else []),
+            f"context {engine.context}",
             f"backend {placement.backend} ({where}, {str(placement.dtype).removeprefix('torch.')})",
             *(f"{name} {_rounded(speed.tokens_per_s)} tokens/s" for name, speed in speeds if speed.tokens),
         ]

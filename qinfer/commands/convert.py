@@ -10,7 +10,13 @@ import click
 from .shared import given_options, model_options
 
 # They are for running a model, and leave no trace on disk.
-_NOT_STORED = {"kv_cache_dtype": "--kv-cache", "max_model_len": "--max-model-len", "dtype": "--dtype"}
+_NOT_STORED = {
+    "kv_cache_dtype": "--kv-cache",
+    "max_model_len": "--max-model-len",
+    "dtype": "--dtype",
+    "pipeline_parallel_size": "--pp",
+    "cpu_offload_gb": "--cpu-offload-gb",
+}
 
 
 @click.command()

@@ -16,7 +16,7 @@ _OPTIONS = [
         "-q",
         "quantization",
         metavar="auto|none|fp8|nf4|gptq",
-        help="Quantize the layers. A quantized checkpoint needs no flag.  [default: as stored]",
+        help="Quantize the layers; auto is the best that fits.  [default: as stored]",
     ),
     click.option("--quantize-head", is_flag=True, help="Hold the embedding and the head in FP8."),
     click.option("--bits", type=int, metavar="4|8", help="For GPTQ.  [default: 4]"),
@@ -40,20 +40,43 @@ _OPTIONS = [
         help="Ranks to split the model over. Any number works.  [default: 1, or a converted folder's own]",
     ),
     click.option(
+        "--pp",
+        "--pipeline-parallel-size",
+        "-pp",
+        "pipeline_parallel_size",
+        type=int,
+        metavar="N",
+        help="Pipeline stages, each of --tp ranks, for cards on slow links.  [default: 1]",
+    ),
+    click.option(
+        "--tensor-split", metavar="A,B,...", help="Each rank's share.  [default: by the cards' speed and memory]"
+    ),
+    click.option(
+        "--cpu-offload-gb", type=float, metavar="N", help="GiB of each rank's weights to keep in host memory."
+    ),
+    click.option(
         "--kv-cache",
         "--kv-cache-dtype",
         "kv_cache_dtype",
         metavar="auto|fp8|fp8_e5m2",
         help="The cache's type; auto is the compute type.",
     ),
-    click.option("--max-model-len", type=int, metavar="N", help="The context, prompt and answer together."),
+    click.option(
+        "--max-model-len",
+        type=int,
+        metavar="N",
+        help="The context, prompt and answer together.  [default: the longest that fits]",
+    ),
     click.option(
         "--dtype", metavar="auto|float16|bfloat16|float32", help="The compute type; auto is the checkpoint's."
     ),
     click.option("--backend", metavar="auto|triton|torch", help="The kernels; auto is triton on a GPU."),
     click.option("--device", metavar="auto|cuda|cpu", help="Where to run; auto is cuda if there is a GPU."),
     click.option(
-        "--gpu-memory-utilization", type=float, metavar="SHARE", help="The most to use of each card.  [default: 0.9]"
+        "--gpu-memory-utilization",
+        type=float,
+        metavar="SHARE",
+        help="The most to use of each card's free memory.  [default: 0.9]",
     ),
     click.option("--max-num-seqs", type=int, metavar="N", help="The most sequences in a batch.  [default: 256]"),
     click.option(
@@ -67,7 +90,6 @@ _OPTIONS = [
     # For vLLM's command lines.
     click.option("--model", "model_option", hidden=True),
     click.option("--load-format", hidden=True),
-    click.option("--pipeline-parallel-size", type=int, hidden=True),
     click.option("--enforce-eager", "--trust-remote-code", is_flag=True, expose_value=False, hidden=True),
 ]
 

@@ -10,16 +10,15 @@ from typing import Any
 
 import torch
 
-from qkernels import WHOLE_ROW, Groups
-
 from ..corpus import Corpus
 from ..engine import check_token_ids
 from ..errand import run_errand
 from ..hardware import this_machine
-from ..loaders import CalibrationStore, ModelSpec, Scheme, StoredModel
+from ..loaders import CalibrationStore, ModelSpec, StoredModel
 from ..messages import Errand
 from ..options import Options
-from ..placement import usable_gpus
+from ..planning.formats import gptq_scheme
+from ..planning.placement import usable_gpus
 from ..progress import progress_bar
 from ..scratch import check_room
 from ..tokenizer import Tokenizer
@@ -28,14 +27,9 @@ from .sampling import sample_windows
 
 _log = logging.getLogger("qinfer")
 
-DEFAULT_GROUP_SIZE = 64
 _WINDOW_TOKENS = 512
 # A Hessian needs several tokens for each of its columns.
 _TOKENS_PER_COLUMN, _FEWEST_TOKENS, _MOST_TOKENS = 8, 1 << 14, 1 << 17
-
-
-def needs_calibration(model: StoredModel, options: Options) -> bool:
-    return options.quantization == "gptq" and model.spec.format is None
 
 
 class Calibration:
@@ -44,8 +38,7 @@ class Calibration:
     def __init__(self, model: StoredModel, options: Options, folder: Path, resumable: bool) -> None:
         self._model, self._options, self._folder, self._resumable = model, options, folder, resumable
         gptq = options.gptq
-        size = min(WHOLE_ROW if gptq.group_size == -1 else gptq.group_size or DEFAULT_GROUP_SIZE, WHOLE_ROW)
-        self._store = CalibrationStore(model, Scheme("int8" if gptq.bits == 8 else "int4", Groups(size)), folder)
+        self._store = CalibrationStore(model, gptq_scheme(gptq), folder)
         self.result = self._store.quantized
 
         self._machine = this_machine(with_gpus=options.device != "cpu")
@@ -69,7 +62,7 @@ class Calibration:
             _log.warning(f"Resuming the calibration: {first} of {len(sizes)} layers are done.")
         if first == len(sizes):
             return
-        roomiest = max(range(len(self._gpus)), key=lambda index: self._gpus[index].total_bytes, default=None)
+        roomiest = max(range(len(self._gpus)), key=lambda index: self._gpus[index].available_bytes, default=None)
         device = torch.device("cpu") if roomiest is None else torch.device("cuda", roomiest)
         advice = "Try --device cpu." if self._gpus else "Try fewer --calibration-tokens, or closing other programs."
         errand = Errand(Job(self._store, windows, device, first, self._resumable), self._machine.cores)

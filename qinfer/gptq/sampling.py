@@ -27,9 +27,9 @@ _PLACEHOLDER = "\ue000"
 def sample_windows(model: StoredModel, options: Options, length: int, count: int) -> list[list[int]]:
     """An NF4 copy writes them: on one card if it fits there, and else on all."""
     _log.warning("With no --calibration, an NF4 copy of the model first writes the text to calibrate on.")
-    options = replace(options, quantization="nf4", gptq=GptqOptions(), max_model_len=length, chose_ranks=True)
+    options = replace(options, quantization="nf4", gptq=GptqOptions(), max_model_len=length)
     for ranks in sorted({1, len(this_machine(with_gpus=options.device != "cpu").gpus) or 1}):
-        with suppress(OutOfMemoryError), closing(Engine(set_up(model, replace(options, ranks=ranks)))) as engine:
+        with suppress(OutOfMemoryError), closing(Engine(set_up(model, options.on_ranks(ranks)))) as engine:
             return _generate(engine, _openings(model, length, count), length)
     raise QinferError(
         f"An NF4 copy of {options.model}, which would write the calibration text, does not fit in memory. "

@@ -19,9 +19,10 @@ def main(connection_fd: str, folder: str, parent_pid: str) -> None:
     os.set_inheritable(int(connection_fd), False)
     reuse_freed_memory()
     # Only now, since PyTorch takes seconds to import, and the parent may die meanwhile.
+    from .group import file_store
     from .lifecycle import work_until_failure
 
-    work_until_failure(Connection(int(connection_fd)), Path(folder))
+    work_until_failure(Connection(int(connection_fd)), lambda: file_store(Path(folder, "store")))
     # Leaving now would make the other ranks fail too, and hide the cause. The parent ends them all.
     lifeline.join()
 

@@ -10,60 +10,109 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore, Store
 
-from ..placement import Placement
+from ..planning.placement import Placement
 from .batch import HEADER_LENGTH
 
 # Followers wait in a broadcast for as long as the model is idle. It is the parent that notices a dead rank.
 _NO_TIMEOUT = timedelta(days=3650)
 
 
-class Group:
-    """Batches travel over gloo. Activations do too, through host memory, unless each rank has a GPU of its own."""
+def file_store(path: Path) -> Store:
+    """For the ranks of one machine. A TCP store would listen on every interface."""
+    return FileStore(str(path), -1)
 
-    def __init__(self, rank: int, placement: Placement, store_path: Path) -> None:
-        self._rank = rank
-        self._size = len(placement.devices)
-        self._nccl = None
-        if self._size > 1:
-            # A TCP store would listen on every interface.
-            store = dist.FileStore(str(store_path), self._size)  # type: ignore[attr-defined, unused-ignore]
-            store.set_timeout(_NO_TIMEOUT)
-            with _new_threads_do_not_preempt():
-                dist.init_process_group("gloo", store=store, rank=rank, world_size=self._size, timeout=_NO_TIMEOUT)
-            if placement.uses_nccl:
-                self._nccl = dist.new_group(backend="nccl")
-                # NCCL connects at its first collective. A broken link should show now, and not after loading.
-                self.sum(torch.zeros(1, device=placement.devices[rank])).item()
+
+class Group:
+    """Batches travel over gloo. Activations do too, through host memory, unless each rank has a GPU of its own.
+
+    Sums are over the ranks of one pipeline stage. Between stages, a rank talks to the one in the same place.
+    """
+
+    def __init__(self, rank: int, placement: Placement, store: Store) -> None:
+        self._rank, self._size, self._width = rank, len(placement.seats), placement.width
+        self._device = placement.seats[rank].device
+        self._before, self._after = (rank - self._width) % self._size, (rank + self._width) % self._size
+        self.is_last_stage = rank + self._width >= self._size
+        self._uses_nccl = placement.uses_nccl
+        self._wire = self._device if self._uses_nccl else torch.device("cpu")
+        if self._size == 1:
+            return
+        store.set_timeout(_NO_TIMEOUT)
+        with _new_threads_do_not_preempt():
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=self._size, timeout=_NO_TIMEOUT)
+            self._stage_gloo = self._stage_group("gloo", _NO_TIMEOUT) if placement.stages > 1 else None
+        self._stage = self._stage_group("nccl", None) if self._uses_nccl else self._stage_gloo
+        self._ring = dist.new_group(backend="nccl") if self._uses_nccl and placement.stages > 1 else None
+
+        # NCCL connects at first use. A broken link should show now, and its buffers be there when memory is measured.
+        probe = self.sum(torch.zeros(1, 1, device=self._device))
+        if placement.stages > 1:
+            if rank < self._width:
+                self.send_hidden(probe)
+            probe = self.receive_hidden(1, 1)
+            if rank >= self._width:
+                self.send_hidden(probe)
+        probe.item()
 
     def sum(self, partial: Tensor) -> Tensor:
-        """Return the sum over all ranks, which may be float32 and may reuse the memory of `partial`."""
-        if self._size == 1:
+        """Return the sum over the stage's ranks, which may be float32 and may reuse the memory of `partial`."""
+        if self._width == 1:
             return partial
-        total = partial if self._nccl else partial.to("cpu", torch.float32)
-        dist.all_reduce(total, group=self._nccl)
+        total = partial if self._uses_nccl else partial.to("cpu", torch.float32)
+        dist.all_reduce(total, group=self._stage)
         return total.to(partial.device)
 
     def join_columns(self, own: Tensor, widths: Sequence[int]) -> Tensor | None:
-        """Return every rank's columns side by side on rank 0, and None elsewhere."""
-        if self._size == 1:
+        """For the first stage. Return its ranks' columns side by side on rank 0, and None elsewhere."""
+        if self._width == 1:
             return own
-        padded = F.pad(own if self._nccl else own.cpu(), (0, max(widths) - own.shape[1]))
+        padded = F.pad(own.to(self._wire), (0, max(widths) - own.shape[1]))
         parts = [torch.empty_like(padded) for _ in widths] if self._rank == 0 else None
-        dist.gather(padded, parts, dst=0, group=self._nccl)
+        dist.gather(padded, parts, dst=0, group=self._stage)
         return None if parts is None else torch.cat([p[:, :width] for p, width in zip(parts, widths, strict=True)], 1)
 
     def send_batch(self, header: Tensor, body: Tensor) -> None:
-        if self._size > 1:
-            dist.broadcast(header, src=0)
-            dist.broadcast(body, src=0)
+        """From rank 0 to the rest of the first stage."""
+        if self._width > 1:
+            dist.broadcast(header, src=0, group=self._stage_gloo)
+            dist.broadcast(body, src=0, group=self._stage_gloo)
+
+    def pass_batch_on(self, header: Tensor, body: Tensor) -> None:
+        dist.send(header, self._after)
+        dist.send(body, self._after)
 
     def receive_batch(self) -> tuple[Tensor, Tensor]:
-        header = torch.empty(HEADER_LENGTH, dtype=torch.int32)
-        dist.broadcast(header, src=0)
-        body = torch.empty(int(header[0]), dtype=torch.int32)
-        dist.broadcast(body, src=0)
-        return header, body
+        header = self._receive_integers(HEADER_LENGTH)
+        return header, self._receive_integers(int(header[0]))
+
+    def send_hidden(self, hidden: Tensor) -> None:
+        dist.send(hidden.to(self._wire).contiguous(), self._after, group=self._ring)
+
+    def receive_hidden(self, tokens: int, width: int) -> Tensor:
+        hidden = torch.empty(tokens, width, dtype=torch.float32, device=self._wire)
+        dist.recv(hidden, self._before, group=self._ring)
+        return hidden.to(self._device)
+
+    def wait_for_all(self) -> None:
+        if self._size > 1:
+            dist.all_reduce(torch.zeros(1))
+
+    def _receive_integers(self, count: int) -> Tensor:
+        integers = torch.empty(count, dtype=torch.int32)
+        if self._rank < self._width:
+            dist.broadcast(integers, src=0, group=self._stage_gloo)
+        else:
+            dist.recv(integers, self._before)
+        return integers
+
+    def _stage_group(self, backend: str, timeout: timedelta | None) -> dist.ProcessGroup | None:
+        """Every rank must take part in making every stage's group."""
+        if self._width == 1:
+            return None
+        own: dist.ProcessGroup = dist.new_subgroups(self._width, timeout=timeout, backend=backend)[0]
+        return own
 
 
 @contextmanager

@@ -2,13 +2,12 @@
 
 import time
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from torch import Tensor
 
 from ..loaders import ModelSpec
-from ..messages import Abort, Limits, Logits, Overflow, Request, Result, StepDone, Submit, Token
+from ..messages import Abort, Limits, Link, Logits, Overflow, Request, Result, StepDone, Submit, Token
 from ..outputs import FinishReason
 from .batch import pack_batch
 from .decoder import Decoder
@@ -25,7 +24,7 @@ class _Job:
 
 
 class Leader:
-    def __init__(self, parent: Connection, decoder: Decoder, group: Group, limits: Limits, spec: ModelSpec) -> None:
+    def __init__(self, parent: Link, decoder: Decoder, group: Group, limits: Limits, spec: ModelSpec) -> None:
         self._parent, self._decoder, self._group, self._windows = parent, decoder, group, spec.windows
         self._scheduler = Scheduler(limits, spec.rope_switches)
         self._jobs: dict[int, _Job] = {}

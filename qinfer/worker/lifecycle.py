@@ -1,36 +1,40 @@
 """A worker's life: load, allocate the cache, warm up, then lead (rank 0) or follow. Or else run one errand."""
 
+import os
 import traceback
-from multiprocessing.connection import Connection
-from pathlib import Path
+from collections.abc import Callable
 from typing import NoReturn
 
 import torch
+from torch._C._distributed_c10d import Store
 
 from qkernels import Backend, BackendName, load_backend
 
 from ..hardware import free_host_bytes
-from ..loaders import QinferError, first_line, load_weights
-from ..messages import Done, Errand, Failed, Limits, Load, Loaded, Progress, Ready
+from ..loaders import QinferError, first_line
+from ..messages import Done, Errand, Failed, Limits, Link, Load, Loaded, Progress, Ready
 from .batch import Chunk, pack_batch
 from .decoder import Decoder
 from .group import Group
 from .leader import Leader
+from .offload import load_holding
 
 
-def work_until_failure(parent: Connection, folder: Path) -> None:
+def work_until_failure(parent: Link, open_store: Callable[[], Store]) -> None:
+    """The ranks meet in the store."""
     try:
         with torch.inference_mode():
-            _work(parent, folder)
+            _work(parent, open_store)
     except Exception as error:
-        traceback.print_exc()
+        if os.environ.get("QINFER_DEBUG"):
+            traceback.print_exc()
         parent.send(_failure(error))
 
 
-def _work(parent: Connection, folder: Path) -> None:
+def _work(parent: Link, open_store: Callable[[], Store]) -> None:
     order: Load | Errand = parent.recv()
     if isinstance(order, Load):
-        _serve(order, parent, folder)
+        _serve(order, parent, open_store())
     torch.set_num_threads(order.threads)
     try:
         order.work(lambda amount: parent.send(Progress(amount)))
@@ -40,26 +44,27 @@ def _work(parent: Connection, folder: Path) -> None:
         parent.send(Done())
 
 
-def _serve(load: Load, parent: Connection, folder: Path) -> NoReturn:
-    device = load.placement.devices[load.rank]
-    torch.set_num_threads(load.placement.threads)
+def _serve(load: Load, parent: Link, store: Store) -> NoReturn:
+    device, spec = load.device, load.spec
+    torch.set_num_threads(load.placement.seats[load.rank].threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    group = Group(load.rank, load.placement, folder / "store")
+    group = Group(load.rank, load.placement, store)
     backend = _start_backend(load.placement.backend)
 
-    weights = load_weights(load.plan.cuts, backend, device, lambda done: parent.send(Progress(done)))
-    parent.send(Loaded(weights.nbytes, _free_bytes(device, group)))
+    holding = load_holding(load.plan, backend, device, lambda done: parent.send(Progress(done)))
+    parent.send(Loaded(holding.device_bytes, holding.host_bytes, _free_bytes(device, group)))
 
     limits: Limits = parent.recv()
-    pages, windows = [limits.pages[layer.window] for layer in load.spec.layers], load.spec.windows
-    caches = [layout.empty(count, device) for layout, count in zip(load.plan.caches, pages, strict=True)]
-    decoder = Decoder(load, weights, caches, backend, group)
+    caches = load.plan.empty_caches(limits.pages, device)
+    decoder = Decoder(load, holding, caches, backend, group)
     for tokens in backend.warm_up_tokens:
-        decoder.forward(*pack_batch([Chunk.for_warm_up(tokens, windows)], windows))
+        if load.rank == 0:
+            group.send_batch(*(packed := pack_batch([Chunk.for_warm_up(tokens, spec.windows)], spec.windows)))
+        decoder.forward(*(group.receive_batch() if load.rank else packed))
     if device.type == "cuda":
         torch.cuda.synchronize()
-    parent.send(Ready(sum(cache.nbytes for cache in caches)))
+    parent.send(Ready(sum(cache.nbytes for cache in caches.values())))
 
     if load.rank == 0:
         Leader(parent, decoder, group, limits, load.spec).serve()
@@ -79,10 +84,9 @@ def _start_backend(name: BackendName) -> Backend:
 
 
 def _free_bytes(device: torch.device, group: Group) -> int:
-    """The sum waits until every rank has loaded."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    group.sum(torch.zeros(1, device=device)).item()
+    group.wait_for_all()
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_bytes()
 
 

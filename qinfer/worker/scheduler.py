@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..budget import LOGIT_ROWS
 from ..messages import Limits
 from ..paging import Window, furthest_stop, pages_for
+from ..planning.activations import LOGIT_ROWS
 from .batch import Chunk
 
 

@@ -37,8 +37,11 @@ class TiledMatrix:
 
     @property
     def nbytes(self) -> int:
-        tensors = (self._words, self._scales, self._zeros, self._column_groups)
-        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self._words, self._scales, self._zeros, self._column_groups) if each is not None]
 
     def write_rows(self, rows: Rows, band: Weight) -> None:
         assert isinstance(band, QuantizedWeight)

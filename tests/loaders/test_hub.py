@@ -27,8 +27,13 @@ class Hub(BaseHTTPRequestHandler):
         elif name not in files:
             self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         else:
-            self.server.fetched.add(name)
-            self.reply(200, files[name], {"ETag": hashlib.sha256(files[name]).hexdigest(), "X-Repo-Commit": COMMIT})
+            headers = {"ETag": hashlib.sha256(files[name]).hexdigest(), "X-Repo-Commit": COMMIT}
+            if window := self.headers["Range"]:
+                first, last = map(int, window.removeprefix("bytes=").split("-"))
+                self.reply(206, files[name][first : last + 1], headers)
+            else:
+                self.server.fetched.add(name)
+                self.reply(200, files[name], headers)
 
     do_HEAD = do_GET
 
@@ -104,3 +109,23 @@ def test_pickles_and_other_formats_are_not_fetched(hub, removed, added, words):
     hub.files[added] = hub.files.pop(removed)
     assert_one_error_line(qinfer_command("run", "owner/model", "-p", "Hi"), words)
     assert added not in hub.fetched
+
+
+def test_a_plan_fetches_only_headers_and_a_run_that_does_not_fit_no_weights(hub, tiny):
+    remote, local = (
+        qinfer_command("plan", model, "--gpus", "2xT4", "--json") for model in ("owner/model", tiny("llama"))
+    )
+    assert remote.stderr == ""
+    assert json.loads(remote.stdout)["ranks"] == json.loads(local.stdout)["ranks"]
+    refused = qinfer_command("run", "owner/model", "-p", "Hi", "--gpu-memory-utilization", 0.0001)
+    assert_one_error_line(refused, "Out of memory.*would fit with --gpu-memory-utilization")
+    assert hub.fetched == {"config.json"}
+
+
+def test_a_converted_folder_runs_from_the_hub(hub, tiny, converted):
+    folder = converted(tiny("llama"), quantization="nf4", tensor_parallel_size=2)
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    done = qinfer_command("run", "owner/model", "-p", "Hi", "--max-tokens", 2, "--json")
+    assert done.returncode == 0, done.stderr
+    assert "alone" not in done.stderr
+    assert len(json.loads(done.stdout)["ranks"]) == 2

@@ -10,8 +10,7 @@ import psutil
 import pytest
 import torch
 
-from qinfer import LLM, QinferError
-from qinfer import setup as setting_up
+from qinfer import LLM, QinferError, hardware
 from qinfer.conversion import convert
 from qinfer.gptq import calibration
 from qinfer.gptq.job import Job
@@ -49,7 +48,7 @@ def distance(logits, expected):
 def test_both_streams_are_those_of_transformers_and_the_result_beats_rounding(tiny, tmp_path, name):
     folder = tiny(name)
     windows = torch.tensor(prompt_ids(folder, 40 * 60)).view(40, 60)
-    store = CalibrationStore(StoredModel(read_spec(folder), folder), Scheme("int4", Groups(32)), tmp_path)
+    store = CalibrationStore(StoredModel.open(read_spec(folder), folder), Scheme("int4", Groups(32)), tmp_path)
     streams = Job(store, windows.tolist(), DEVICE, 0, False).embedded()
     for layer in range(len(store.source.spec.layers)):
         LayerFitter(store, layer, streams, 60, DEVICE, lambda done: None).fit()
@@ -91,7 +90,7 @@ def test_experts_that_see_no_token_are_rounded(tiny, tmp_path, converted, ids_fi
     """Two tokens reach at most four of the five."""
     source = tiny("mixtral")
     exported = converted(source, as_hf=True, **ids_file(source, 2))
-    model, stored = StoredModel(read_spec(exported), exported), stored_tensors(source)
+    model, stored = StoredModel.open(read_spec(exported), exported), stored_tensors(source)
     for expert in range(5):
         matrix = model.part(0, "down", expert).matrix
         original = stored[f"{matrix.module.name}.weight"].float()
@@ -116,7 +115,7 @@ def test_llm_calibrates_as_convert_does(tiny, converted, ids_file):
 
 
 def test_if_the_nf4_copy_does_not_fit_it_asks_for_a_text(tiny, converted, monkeypatch):
-    monkeypatch.setattr(setting_up, "free_host_bytes", lambda: 1000)
+    monkeypatch.setattr(hardware, "free_host_bytes", lambda: 1000)
     with pytest.raises(QinferError, match=r"does not fit.*--calibration FILE"):
         converted(tiny("mistral"), quantization="gptq")
 

@@ -181,7 +181,7 @@ def test_overflow_is_an_error_rather_than_nonsense(tiny, tmp_path):
         ({"max_model_len": 257}, "context of 256"),
         ({"gpu_memory_utilization": 90}, "at most 1"),
         ({"enable_lora": True}, "no option enable_lora"),
-        ({"tensor_parallel_size": 10**6}, "Out of memory.*--tp"),
+        ({"tensor_parallel_size": 10**6}, "--tp must be at most"),
     ],
 )
 def test_a_bad_option_is_refused(tiny, options, words):

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qinfer.budget import LOGIT_ROWS
 from qinfer.messages import Limits
 from qinfer.paging import pages_for
+from qinfer.planning.activations import LOGIT_ROWS
 from qinfer.worker.scheduler import Scheduler, Sequence
 from qkernels import PAGE_TOKENS
 

@@ -6,25 +6,24 @@ from pathlib import Path
 
 import torch
 
-from qinfer.loaders import load_weights
 from qinfer.messages import Load
-from qinfer.placement import Placement
 from qinfer.worker.batch import Chunk, pack_batch
 from qinfer.worker.decoder import Decoder
 from qinfer.worker.group import Group
+from qinfer.worker.offload import load_holding
 from qkernels import load_backend
 from tests.qkernels.compiler import stand_in_for
-from tests.ranks import plans_of
+from tests.ranks import placement_on, plans_of
 
 
 def main(folder):
     launches, cpu = stand_in_for(86), torch.device("cpu")
     spec, [plan] = plans_of(folder, torch.float16, quantization="fp8", kv_cache_dtype="fp8")
-    backend, placement = load_backend("triton"), Placement((cpu,), "triton", torch.float16, 1)
-    weights = load_weights(plan.cuts, backend, cpu, lambda done: None)
-    caches = [layout.empty(16, cpu) for layout in plan.caches]
-    load = Load(0, spec, placement, plan, (plan.shard.vocabulary,))
-    decoder = Decoder(load, weights, caches, backend, Group(0, placement, folder))
+    backend, placement = load_backend("triton"), placement_on(cpu, 1, "triton", torch.float16)
+    holding = load_holding(plan, backend, cpu, lambda done: None)
+    caches = plan.empty_caches(dict.fromkeys(spec.windows, 16), cpu)
+    [load] = Load.for_each(placement, [plan])
+    decoder = Decoder(load, holding, caches, backend, Group(0, placement, None))
 
     def kernels_after(batches):
         for chunks in batches:

@@ -4,13 +4,13 @@ import torch
 from qinfer import QinferError
 from qinfer.hardware import Gpu, Machine, this_machine
 from qinfer.options import parse_options
-from qinfer.placement import place
+from qinfer.planning.placement import place
 
 T4, L4, PASCAL = Gpu("T4", 15 << 30, (7, 5)), Gpu("L4", 22 << 30, (8, 9)), Gpu("P40", 24 << 30, (6, 1))
 
 
 def placed(*gpus, has_triton=True, has_compiler=True, **options):
-    return place(parse_options("model", **options), Machine(gpus, 8, has_triton, has_compiler), torch.bfloat16)
+    return place(parse_options("model", **options), [Machine(gpus, 8, has_triton, has_compiler)], torch.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_auto_picks_what_the_oldest_card_in_use_can_run(gpus, options, backend, 
 def test_ranks_share_cards_over_gloo_only_if_they_must(caplog):
     own_cards, sharing = placed(L4, L4, tensor_parallel_size=2), placed(L4, L4, tensor_parallel_size=3)
     assert (own_cards.uses_nccl, sharing.uses_nccl) == (True, False)
-    assert [device.index for device in sharing.devices] == [0, 1, 0]
+    assert [seat.device.index for seat in sharing.seats] == [0, 1, 0]
     own_cards.announce()
     sharing.announce()
     assert caplog.messages == ["3 ranks share 2 GPU(s), over gloo. --tp 2 is faster."]

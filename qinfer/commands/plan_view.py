@@ -1,0 +1,105 @@
+"""`qinfer plan`: what it prints."""
+
+import itertools
+import textwrap
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..forecast import Forecast, RankForecast
+from ..options import GIB
+
+# A part's name, colour and character, and the character for a terminal that has only ASCII.
+_PARTS = (
+    ("weights", "blue", "█", "#"),
+    ("cache", "green", "▓", "="),
+    ("activations", "yellow", "▒", "+"),
+    ("runtime", "magenta", "░", "~"),
+    ("free", "bright_black", "·", "."),
+)
+_WIDEST_BAR, _NARROWEST_BAR = 40, 12
+# Of the five figures, with the space before each.
+_FIGURES_WIDTH = 46
+
+
+def show(plan: Forecast) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    setting = f"unquantized ({plan.dtype})" if plan.quant == "none" else f"in {plan.quant}"
+    ranks = f"{len(plan.ranks)} rank{'s' * (len(plan.ranks) > 1)}" + f" in {plan.pp} stages" * (plan.pp > 1)
+    verdict = ("fits", "bold green") if plan.fits else ("does not fit", "bold red")
+    console.print(Text.assemble((plan.model, "bold"), " ", verdict, f" {setting} on {ranks}."), soft_wrap=True)
+    console.print()
+    console.print(_bars(plan, console))
+    console.print()
+
+    facts = list(_facts(plan))
+    indent = max(len(label) for label, _ in facts) + 2
+    for label, text in facts:
+        lines = textwrap.wrap(text, max(console.width - indent, _NARROWEST_BAR), break_on_hyphens=False)
+        console.print(Text.assemble((label.ljust(indent), "bold"), f"\n{' ' * indent}".join(lines)), soft_wrap=True)
+    if plan.command:
+        # Unwrapped, so that it can be copied.
+        console.print(Text.assemble("\n", (plan.command, "bold cyan")), soft_wrap=True)
+
+
+def _bars(plan: Forecast, console: Console) -> Table:
+    marks = [each[3 if console.options.ascii_only else 2] for each in _PARTS]
+    labels = [
+        f"{index} {rank.name or 'CPU'}".replace("NVIDIA ", "").replace("GeForce ", "")
+        for index, rank in enumerate(plan.ranks)
+    ]
+    width = max(min(console.width - _FIGURES_WIDTH - max(map(len, labels)) - 1, _WIDEST_BAR), _NARROWEST_BAR)
+    largest = max(max(rank.total_bytes, rank.capacity_bytes) for rank in plan.ranks)
+    unit, unit_name = (GIB, "GiB") if max(rank.total_bytes for rank in plan.ranks) >= GIB else (1 << 20, "MiB")
+
+    table = Table(box=None, padding=(0, 0, 0, 1), pad_edge=False, header_style="")
+    table.add_column(unit_name, no_wrap=True)
+    table.add_column(no_wrap=True, overflow="crop")
+    for (name, colour, *_), mark in zip(_PARTS, marks, strict=True):
+        table.add_column(Text.assemble((mark, colour), name), justify="right", no_wrap=True, overflow="crop")
+    for label, rank in zip(labels, plan.ranks, strict=True):
+        sizes, bar = _sizes(rank), Text()
+        edges = [round(width * edge / largest) for edge in itertools.accumulate(sizes, initial=0)]
+        for (_, colour, *_), mark, (start, stop) in zip(_PARTS, marks, itertools.pairwise(edges), strict=True):
+            bar.append(mark * (stop - start), colour)
+        if rank.total_bytes > rank.capacity_bytes:
+            bar.stylize("red", min(edges[-1], len(bar) - 1))
+        table.add_row(label, bar, *(Text(f"{size / unit:.2f}", "red" if size < 0 else "") for size in sizes))
+    return table
+
+
+def _sizes(rank: RankForecast) -> list[int]:
+    free_bytes = rank.capacity_bytes - rank.total_bytes
+    return [rank.weight_bytes, rank.kv_bytes, rank.activation_bytes, rank.overhead_bytes, free_bytes]
+
+
+def _facts(plan: Forecast) -> Iterator[tuple[str, str]]:
+    if plan.reason:
+        yield "Why", plan.reason[0].upper() + plan.reason[1:]
+        yield from (("or with" if index else "It fits with", remedy) for index, remedy in enumerate(plan.advice))
+        return
+    most = (
+        "all that the model has" if plan.max_context == plan.model_context else f"of the model's {plan.model_context:,}"
+    )
+    asked = f"{plan.context:,} tokens as asked; at most " if plan.context != plan.max_context else ""
+    yield "Context", f"{asked}{plan.max_context:,} tokens, {most}"
+    yield "Memory", f"{plan.gpu_memory_utilization:.0%} of it is used and shown; activations and runtime are estimates"
+    if plan.pp > 1:
+        yield "Layers", ", ".join(str(rank.layers) for rank in plan.ranks[:: plan.tp])
+    short, full = plan.decode_tokens_per_s, plan.decode_tokens_per_s_at_context
+    if short and full:
+        yield "Decode", f"estimate from bandwidth: up to {_speed(short)} tokens/s, {_speed(full)} at full context"
+    else:
+        yield "Decode", "no estimate, since the bandwidth of the memory is not known"
+    if offloaded := sum(rank.offloaded_bytes for rank in plan.ranks):
+        without = plan.decode_tokens_per_s_without_offload
+        cost = f", which costs {1 - short / without:.0%} of the speed (estimate)" if short and without else ""
+        yield "Offload", f"{offloaded / GIB:.2f} GiB in host memory{cost}"
+    if plan.quant == "nf4" and "--quant nf4" in (plan.command or ""):
+        yield "Quality", "--quant gptq is about as small and better, but has to calibrate first"
+
+
+def _speed(tokens_per_s: float) -> str:
+    return f"{tokens_per_s:,.0f}" if tokens_per_s >= 10 else f"{tokens_per_s:.2g}"

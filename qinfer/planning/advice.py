@@ -1,0 +1,196 @@
+"""The smallest changes that make a model fit. Each is proved by a plan of its own."""
+
+import bisect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from qkernels import PAGE_TOKENS
+
+from ..hardware import Machine
+from ..loaders import Sizer
+from ..messages import OutOfMemoryError
+from ..options import GIB, GptqOptions, Options
+from .budget import LEAST_CONTEXT, Budget
+from .formats import format_name
+from .search import best_budget
+
+_MOST_RANKS = 64
+_HIGH_UTILIZATION = 0.97
+_SMALL_STEP_TOKENS, _FEW_SEQUENCES = 256, 8
+
+
+@dataclass(frozen=True, slots=True)
+class Remedy:
+    """A way to run, and in words how it differs from the one that did not fit."""
+
+    options: Options
+    machines: Sequence[Machine]
+    flags: tuple[str, ...] = ()
+    more_cards: str = ""
+
+    def __str__(self) -> str:
+        return " and ".join(filter(None, [self.more_cards, " ".join(self.flags)]))
+
+    def with_flag(self, flag: str, **changes: object) -> "Remedy":
+        return replace(self, options=replace(self.options, **changes), flags=(*self.flags, flag))  # type: ignore[arg-type]
+
+
+def refusal(sizer: Sizer, budget: Budget) -> OutOfMemoryError:
+    remedies = "; or ".join(map(str, advise(sizer, budget)))
+    way_out = f"It would fit with {remedies}." if remedies else "Close other programs, or use a smaller model."
+    return OutOfMemoryError(f"Out of memory: {shortage(budget)} {way_out}")
+
+
+def shortage(budget: Budget) -> str:
+    """Why it does not fit, as a sentence."""
+    if budget.host_shortage:
+        needed, free = budget.host_shortage
+        return f"the workers need {needed / GIB:.1f} GiB of host memory, where {free / GIB:.1f} GiB are free."
+    context = budget.context
+    ranks = max(
+        budget.placement.sharers, key=lambda own: budget.needed_bytes(own, context) - budget.allowed_bytes(own[0])
+    )
+    seat, name = budget.placement.seats[ranks[0]], format_name(budget.spec, budget.options)
+    where = f"{seat.device} ({seat.gpu.name})" if seat.gpu else "the CPU"
+    where += f" of node {seat.node}" if len(budget.machines) > 1 else ""
+    return (
+        f"{'unquantized' if name == 'none' else f'in {name}'} and with a context of {context}, the model needs "
+        f"{_amount(budget.needed_bytes(ranks, context))} on {where}, where {_amount(budget.allowed_bytes(ranks[0]))} "
+        "may be used."
+    )
+
+
+def advise(sizer: Sizer, budget: Budget) -> list[Remedy]:
+    return _Adviser(sizer, budget).remedies()
+
+
+class _Adviser:
+    def __init__(self, sizer: Sizer, budget: Budget) -> None:
+        self._sizer, self._budget = sizer, budget
+        self._as_asked = Remedy(budget.options, budget.machines)
+        # With torchrun, the ranks are given.
+        self._may_change_ranks = budget.machines[0].ranks is None
+
+    def remedies(self) -> list[Remedy]:
+        """Single changes; and where those are large or fail, the same after the ones that cost little."""
+        small = list(self._small_changes(self._as_asked))
+        found = [*small, *self._large_changes(self._as_asked)]
+        for start in () if small else self._frugal_starts():
+            if self._fits(start):
+                return [start, *found]
+            if small := list(self._small_changes(start)):
+                return [*small, *found]
+        if not small and (smaller := self._in_format(self._as_asked, "nf4")):
+            found += self._large_changes(smaller)
+        return found
+
+    def _small_changes(self, start: Remedy) -> Iterator[Remedy]:
+        formats = filter(None, (self._in_format(start, name) for name in ("fp8", "nf4")))
+        candidates = [self._on_idle_cards(start), next(filter(self._fits, formats), None), *self._savings(start)]
+        yield from (each for each in candidates if each and self._fits(each))
+        longest = self._plan(start).longest_context // PAGE_TOKENS * PAGE_TOKENS
+        if longest >= min(LEAST_CONTEXT, self._budget.least_context // 2) > 0:
+            yield start.with_flag(f"--max-model-len {longest}", max_model_len=longest)
+
+    def _large_changes(self, start: Remedy) -> Iterator[Remedy]:
+        if not self._budget.placement.on_gpu:
+            return
+        start = self._on_idle_cards(start) or start
+        all_gib = math.ceil(sum(plan.weight_bytes + plan.offload.host_bytes for plan in self._plan(start).plans) / GIB)
+        # More always helps the cards, but the host must hold it.
+        roomy_hosts = [replace(machine, free_host_bytes=None) for machine in start.machines]
+
+        def offloading(gib: int) -> Remedy:
+            return start.with_flag(f"--cpu-offload-gb {gib}", cpu_offload_gb=gib)
+
+        gib = _least(range(1, all_gib + 1), lambda gib: self._fits(replace(offloading(gib), machines=roomy_hosts)))
+        if gib and self._fits(offloading(gib)):
+            yield offloading(gib)
+        if self._may_change_ranks and (count := self._cards_to_add(start)):
+            yield self._with_more_cards(start, count)
+
+    def _frugal_starts(self) -> Iterator[Remedy]:
+        """Each has one more change than the one before."""
+        start = self._as_asked
+        for change in (
+            self._on_idle_cards,
+            lambda each: self._in_format(each, "fp8"),
+            lambda each: self._in_format(each, "nf4"),
+        ):
+            if changed := change(start):
+                yield (start := changed)
+        while saving := next(self._savings(start), None):
+            yield (start := saving)
+
+    def _savings(self, start: Remedy) -> Iterator[Remedy]:
+        options, budget = start.options, self._budget
+        if options.kv_cache == "plain":
+            yield start.with_flag("--kv-cache fp8", kv_cache="fp8")
+        if not options.quantize_head and self._sizer.model.embedding.layout.kind == "dense":
+            yield start.with_flag("--quantize-head", quantize_head=True)
+        if (options.dtype or budget.placement.dtype) == torch.float32:
+            yield start.with_flag("--dtype float16", dtype=torch.float16)
+        if (options.max_num_batched_tokens or budget.step_tokens) > _SMALL_STEP_TOKENS:
+            sequences = min(options.max_num_seqs, _FEW_SEQUENCES)
+            flags = f"--max-num-batched-tokens {_SMALL_STEP_TOKENS} --max-num-seqs {sequences}"
+            yield start.with_flag(flags, max_num_batched_tokens=_SMALL_STEP_TOKENS, max_num_seqs=sequences)
+        if options.gpu_memory_utilization < _HIGH_UTILIZATION:
+            yield start.with_flag(
+                f"--gpu-memory-utilization {_HIGH_UTILIZATION}", gpu_memory_utilization=_HIGH_UTILIZATION
+            )
+
+    def _in_format(self, start: Remedy, name: str) -> Remedy | None:
+        """Only a smaller one than it has."""
+        options = start.options
+        bits = {"fp8": 8, "nf4": 4, "gptq": (options.gptq.bits or 4) + 0.1}
+        if self._budget.spec.format or bits[name] >= bits.get(options.quantization or "", 16):
+            return None
+        others = replace(start, flags=tuple(flag for flag in start.flags if not flag.startswith("--quant ")))
+        return others.with_flag(f"--quant {name}", quantization=name, gptq=GptqOptions())
+
+    def _on_idle_cards(self, start: Remedy) -> Remedy | None:
+        """Or, with more ranks than cards, on no more ranks than that."""
+        cards = len(start.machines[0].gpus) if self._budget.placement.on_gpu else 1
+        if not self._may_change_ranks or (cards == start.options.ranks and not start.options.tensor_split):
+            return None
+        return self._on_ranks(start, cards)
+
+    def _cards_to_add(self, start: Remedy) -> int | None:
+        """Doubling finds the range, since plans for many ranks take a while."""
+        stop = 1
+        while len(start.machines[0].gpus) + stop <= _MOST_RANKS:
+            if self._fits(self._with_more_cards(start, stop)):
+                return _least(range(stop // 2 + 1, stop + 1), lambda n: self._fits(self._with_more_cards(start, n)))
+            stop *= 2
+        return None
+
+    def _with_more_cards(self, start: Remedy, count: int) -> Remedy:
+        [machine] = start.machines
+        card = replace(max(machine.gpus, key=lambda gpu: gpu.total_bytes), free_bytes=None, uuid="")
+        larger = replace(machine, gpus=machine.gpus + (card,) * count)
+        words = f"{'one' if count == 1 else count} more {card.name}"
+        return self._on_ranks(replace(start, machines=[larger], more_cards=words), len(larger.gpus))
+
+    def _on_ranks(self, start: Remedy, ranks: int) -> Remedy:
+        asked = self._budget.options
+        flag = f"--tp {ranks}" + " --pp 1" * (asked.stages > 1) + " (no --tensor-split)" * bool(asked.tensor_split)
+        others = replace(start, flags=tuple(each for each in start.flags if not each.startswith("--tp ")))
+        return replace(others, options=start.options.on_ranks(ranks)).with_flag(flag)
+
+    def _plan(self, remedy: Remedy) -> Budget:
+        return best_budget(self._sizer, remedy.options, remedy.machines)
+
+    def _fits(self, remedy: Remedy) -> bool:
+        return self._plan(remedy).fits
+
+
+def _least(numbers: range, holds: Callable[[int], bool]) -> int | None:
+    place = bisect.bisect_left(numbers, True, key=holds)
+    return numbers[place] if place < len(numbers) else None
+
+
+def _amount(nbytes: int) -> str:
+    return f"{nbytes / GIB:.1f} GiB" if nbytes >= GIB else f"{nbytes / 2**20:.0f} MiB"

@@ -1,0 +1,173 @@
+"""Whether one way to hold a model fits, and how much cache fits beside it."""
+
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from qkernels import PAGE_TOKENS
+
+from ..hardware import Machine
+from ..loaders import ModelSpec
+from ..messages import OutOfMemoryError
+from ..options import GIB, Options
+from ..paging import Window, pages_for
+from .activations import attention_copy_bytes, step_bytes
+from .placement import Placement
+from .ranks import RankPlan
+
+# Over all ranks. It is exceeded only to hold one sequence of the whole context.
+CPU_CACHE_CAP_BYTES = 4 * GIB
+# With less, and no --max-model-len, a model is not said to fit.
+LEAST_CONTEXT = 512
+# Estimates: Python and PyTorch in host memory; a CUDA context with cuBLAS's workspace; NCCL's buffers.
+HOST_PROCESS_BYTES = GIB // 6
+_GPU_PROCESS_BYTES = GIB // 2
+_NCCL_BYTES = GIB // 4
+
+Pages = Mapping[Window, int]
+
+
+@dataclass(frozen=True, slots=True)
+class RankBytes:
+    weight_bytes: int
+    kv_bytes: int
+    activation_bytes: int
+    overhead_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.kv_bytes + self.activation_bytes + self.overhead_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class CacheSize:
+    pages: Pages
+    context: int
+
+
+@dataclass(frozen=True)
+class Budget:
+    spec: ModelSpec
+    options: Options
+    machines: Sequence[Machine]
+    placement: Placement
+    plans: Sequence[RankPlan]
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens in one step, and so the size of a prefill chunk."""
+        return self.options.max_num_batched_tokens or (2048 if self.placement.on_gpu else 512)
+
+    @cached_property
+    def longest_context(self) -> int:
+        """Of one sequence. It is 0 if even the weights do not fit."""
+        if self.host_shortage:
+            return 0
+        return _largest(self.spec.max_context, lambda n: self._holds(self.pages_of(n), n, self._planned_room))
+
+    @property
+    def least_context(self) -> int:
+        return self.options.max_model_len or min(LEAST_CONTEXT, self.spec.max_context)
+
+    @property
+    def fits(self) -> bool:
+        return self.longest_context >= self.least_context
+
+    @property
+    def context(self) -> int:
+        """What it will run with; or, if it does not fit, the least that it would have to hold."""
+        return self.options.max_model_len or max(self.longest_context, self.least_context)
+
+    def pages_of(self, length: int) -> Pages:
+        return {window: pages_for(length, window) for window in self.spec.windows}
+
+    def rank_bytes(self, rank: int, context: int) -> RankBytes:
+        plan = self.plans[rank]
+        activation_bytes = self._step_bytes[rank] + context * self._copy_bytes[rank]
+        # On a CPU, host memory is the device's.
+        overhead_bytes = self._overhead_bytes + (0 if self.placement.on_gpu else plan.offload.host_bytes)
+        return RankBytes(plan.weight_bytes, plan.cache_bytes(self.pages_of(context)), activation_bytes, overhead_bytes)
+
+    def needed_bytes(self, ranks: Sequence[int], context: int) -> int:
+        return sum(self.rank_bytes(rank, context).total_bytes for rank in ranks)
+
+    def allowed_bytes(self, rank: int) -> int:
+        """Of the rank's device, for all the ranks on it."""
+        seat = self.placement.seats[rank]
+        free_bytes = seat.gpu.available_bytes if seat.gpu else self.machines[seat.node].free_host_bytes or 0
+        return int(free_bytes * self.options.gpu_memory_utilization)
+
+    @cached_property
+    def host_shortage(self) -> tuple[int, int] | None:
+        """The bytes needed and free, if a GPU machine's host memory cannot hold the workers and what they offload."""
+        for node, machine in enumerate(self.machines if self.placement.on_gpu else ()):
+            own = (plan for plan, seat in zip(self.plans, self.placement.seats, strict=True) if seat.node == node)
+            needed = sum(HOST_PROCESS_BYTES + plan.offload.host_bytes for plan in own)
+            if machine.free_host_bytes is not None and needed > machine.free_host_bytes:
+                return needed, machine.free_host_bytes
+        return None
+
+    def size_cache(self, free_bytes: Sequence[int], lengths: Sequence[int] | None) -> CacheSize:
+        """`free_bytes` is what each rank found free on its device once all had loaded, which may be less than planned.
+
+        `lengths` are those of all the sequences that there will be, if they are known.
+        """
+        room = [
+            (ranks, min(planned, min(free_bytes[rank] for rank in ranks) - sum(self._step_bytes[r] for r in ranks)))
+            for ranks, planned in self._planned_room
+        ]
+        asked = self.options.max_model_len or min(max(lengths or [self.context]), self.context)
+        longest = _largest(asked, lambda length: self._holds(self.pages_of(length), length, room))
+        if longest < asked and (self.options.max_model_len or longest < PAGE_TOKENS):
+            raise OutOfMemoryError(
+                f"Out of memory: with the weights loaded, the cache has room for {longest} tokens, not for {asked}. "
+                "That is less than planned. Close other programs, or lower --max-model-len."
+            )
+
+        # Once the longest sequence has room, every pool grows alike, as short sequences need.
+        least = self.pages_of(longest)
+        most = {window: self.options.max_num_seqs * pages for window, pages in least.items()}
+        if lengths:
+            most = {w: min(pages, sum(pages_for(min(n, longest), w) for n in lengths)) for w, pages in most.items()}
+
+        def grown(extra: int) -> Pages:
+            return {window: max(min(pages + extra, most[window]), pages) for window, pages in least.items()}
+
+        def allowed(pages: Pages) -> bool:
+            capped = not self.placement.on_gpu and sum(p.cache_bytes(pages) for p in self.plans) > CPU_CACHE_CAP_BYTES
+            return not capped and self._holds(pages, longest, room)
+
+        extra = _largest(max(most.values()), lambda extra: allowed(grown(extra)))
+        return CacheSize(grown(extra), longest if longest < asked else self.context)
+
+    def _holds(self, pages: Pages, length: int, room: Sequence[tuple[Sequence[int], int]]) -> bool:
+        return all(
+            sum(self.plans[rank].cache_bytes(pages) + length * self._copy_bytes[rank] for rank in ranks) <= spare
+            for ranks, spare in room
+        )
+
+    @cached_property
+    def _planned_room(self) -> list[tuple[list[int], int]]:
+        """For each device, its ranks and what they can spend on context."""
+        return [(ranks, self.allowed_bytes(ranks[0]) - self.needed_bytes(ranks, 0)) for ranks in self.placement.sharers]
+
+    @cached_property
+    def _step_bytes(self) -> list[int]:
+        tokens, sequences = self.step_tokens, self.options.max_num_seqs
+        return [step_bytes(self.spec, plan, self.placement, tokens, sequences) for plan in self.plans]
+
+    @cached_property
+    def _copy_bytes(self) -> list[int]:
+        return [attention_copy_bytes(self.spec, plan, self.placement) for plan in self.plans]
+
+    @cached_property
+    def _overhead_bytes(self) -> int:
+        if not self.placement.on_gpu:
+            return HOST_PROCESS_BYTES
+        return _GPU_PROCESS_BYTES + (_NCCL_BYTES if self.placement.uses_nccl and len(self.plans) > 1 else 0)
+
+
+def _largest(most: int, holds: Callable[[int], bool]) -> int:
+    """The largest number up to `most` for which `holds` does, or 0."""
+    return bisect.bisect_left(range(1, most + 1), True, key=lambda number: not holds(number))

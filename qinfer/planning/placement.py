@@ -1,0 +1,121 @@
+"""Where the ranks run, with which kernels and in which type."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from qkernels import BackendName
+
+from ..hardware import Gpu, Machine
+from ..loaders import QinferError
+from ..options import Options
+
+_log = logging.getLogger("qinfer")
+
+_OLDEST_TRITON_CARD = (7, 5)
+_OLDEST_BFLOAT16_CARD = (8, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """One rank's place."""
+
+    node: int
+    device: torch.device
+    gpu: Gpu | None
+    threads: int
+
+    @property
+    def memory(self) -> object:
+        """Equal for ranks that share their memory. Two nodes may be one machine, and see the same card."""
+        return (self.gpu and self.gpu.uuid) or (self.node, self.device)
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    seats: tuple[Seat, ...]  # one a rank
+    stages: int
+    backend: BackendName
+    dtype: torch.dtype
+
+    @property
+    def width(self) -> int:
+        """Ranks in a stage."""
+        return len(self.seats) // self.stages
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.seats[0].gpu is not None
+
+    @property
+    def interpreted(self) -> bool:
+        return self.backend == "triton" and not self.on_gpu
+
+    @property
+    def uses_nccl(self) -> bool:
+        """NCCL refuses two ranks on one card."""
+        return self.on_gpu and len(self.sharers) == len(self.seats)
+
+    @property
+    def sharers(self) -> list[list[int]]:
+        """For each device, its ranks."""
+        ranks: dict[object, list[int]] = {}
+        for rank, seat in enumerate(self.seats):
+            ranks.setdefault(seat.memory, []).append(rank)
+        return list(ranks.values())
+
+    def announce(self) -> None:
+        """Say what the user may not expect."""
+        if self.interpreted:
+            _log.warning("With no GPU, the Triton kernels run in Triton's interpreter: right, but very slow.")
+        elif self.on_gpu and self.backend == "torch":
+            _log.warning(
+                "Using the slow torch backend. The triton one needs a T4 or a newer card, Triton, a C compiler and "
+                "Python's headers (gcc and python3-dev)."
+            )
+        if self.on_gpu and not self.uses_nccl:
+            cards = len(self.sharers)
+            _log.warning(f"{len(self.seats)} ranks share {cards} GPU(s), over gloo. --tp {cards} is faster.")
+
+
+def usable_gpus(options: Options, machine: Machine) -> tuple[Gpu, ...]:
+    if options.device == "cuda" and not machine.gpus:
+        raise QinferError("PyTorch sees no GPU. Check the driver and that torch is a CUDA build, or use --device cpu.")
+    return () if options.device == "cpu" else machine.gpus
+
+
+def place(options: Options, machines: Sequence[Machine], checkpoint_dtype: torch.dtype) -> Placement:
+    seats = tuple(seat for node, machine in enumerate(machines) for seat in _seats(options, node, machine))
+    gpus = [seat.gpu for seat in seats if seat.gpu]
+    if 0 < len(gpus) < len(seats):
+        raise QinferError("Some of the machines have GPUs and some have none. Leave those out, or use --device cpu.")
+    if options.backend == "triton" and not all(machine.has_triton for machine in machines):
+        raise QinferError("Triton is not installed. Run `pip install triton`, or use --backend torch.")
+
+    oldest = min(gpus, key=lambda gpu: gpu.capability, default=None)
+    triton_fits = oldest is not None and oldest.capability >= _OLDEST_TRITON_CARD
+    triton_fits &= all(machine.has_triton and machine.has_compiler for machine in machines)
+    backend = options.backend or ("triton" if triton_fits else "torch")
+
+    dtype = options.dtype or checkpoint_dtype
+    if oldest is None and backend == "triton":
+        dtype = options.dtype or torch.float32
+        if dtype == torch.bfloat16:
+            raise QinferError("Triton's interpreter gets bfloat16 wrong. Use --dtype float32 or float16.")
+    elif oldest is not None and oldest.capability < _OLDEST_BFLOAT16_CARD and dtype == torch.bfloat16:
+        if options.dtype:
+            raise QinferError(f"The {oldest.name} has no bfloat16. Use --dtype float16.")
+        dtype = torch.float16
+    return Placement(seats, options.stages, backend, dtype)
+
+
+def _seats(options: Options, node: int, machine: Machine) -> list[Seat]:
+    gpus, ranks = usable_gpus(options, machine), machine.ranks or options.ranks
+    threads = max(machine.cores // ranks, 1)
+    if not gpus:
+        return [Seat(node, torch.device("cpu"), None, threads)] * ranks
+    return [
+        Seat(node, torch.device("cuda", rank % len(gpus)), gpus[rank % len(gpus)], threads) for rank in range(ranks)
+    ]

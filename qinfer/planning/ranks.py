@@ -1,0 +1,148 @@
+"""What each rank holds, in bytes. The loader follows the same cuts, so these are the bytes that it allocates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from qkernels import COLUMN_TILE, CacheLayout, KVCache
+
+from ..loaders import LayerShard, QinferError, RankCuts, Shard, Sizer, StoredModel, WeightTypes, cut_model
+from ..options import GIB, Options
+from ..paging import Window
+from .formats import weight_types
+from .sharding import DENSE_UNIT, Division, are_cuts_of, only_layers, shard_stage, stage_layers
+
+
+@dataclass(frozen=True, slots=True)
+class Offload:
+    """What stays in host memory. The layers visit the device in turn, each in one of `slots` buffers."""
+
+    embedding_bytes: int = 0
+    layer_bytes: Mapping[int, int] = field(default_factory=dict)
+
+    @property
+    def slots(self) -> int:
+        """One is filled while the other is used. With as many slots as layers, nothing would be saved."""
+        return max(min(2, len(self.layer_bytes) - 1), 0)
+
+    @property
+    def slot_bytes(self) -> int:
+        return max(self.layer_bytes.values(), default=0)
+
+    @property
+    def host_bytes(self) -> int:
+        return self.embedding_bytes + sum(self.layer_bytes.values())
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    model: StoredModel = field(repr=False)
+    place: tuple[int, int]  # among how many ranks of its stage
+    shard: Shard
+    types: WeightTypes
+    caches: Mapping[int, CacheLayout]  # by layer
+    offload: Offload
+    weight_bytes: int  # on its device
+    read_bytes: int  # of weights, for one token
+    widest: int  # the most results that one of its layers' matmuls gives for a token
+    page_bytes: Mapping[Window, int]  # of one cache page, over all its layers with that window
+
+    @cached_property
+    def cuts(self) -> RankCuts:
+        return cut_model(self.model.for_rank(*self.place), self.shard, self.types)
+
+    @property
+    def loaded_bytes(self) -> int:
+        """Of weights, wherever they are held."""
+        return self.weight_bytes + self.offload.host_bytes - self.offload.slots * self.offload.slot_bytes
+
+    def empty_caches(self, pages: Mapping[Window, int], device: torch.device) -> dict[int, KVCache]:
+        layers = self.model.spec.layers
+        return {index: layout.empty(pages[layers[index].window], device) for index, layout in self.caches.items()}
+
+    def cache_bytes(self, pages: Mapping[Window, int]) -> int:
+        return sum(count * self.page_bytes[window] for window, count in pages.items())
+
+
+def plan_ranks(sizer: Sizer, options: Options, dtype: torch.dtype, division: Division | None = None) -> list[RankPlan]:
+    """With no division, the shares are even, and a converted folder keeps its cuts at its own --tp."""
+    model, spec = sizer.model, sizer.model.spec
+    if options.stages > len(spec.layers):
+        raise QinferError(
+            f"{options.model} has {len(spec.layers)} layers, too few for {options.stages} stages. Lower --pp."
+        )
+    as_converted = division is None and keeps_its_cuts(model, options)
+    division = division or Division((1,) * options.ranks, options.stages)
+    types = weight_types(spec, options, dtype)
+    unit = DENSE_UNIT if types.layers == "dense" and spec.format is None else COLUMN_TILE
+    plans = []
+    for stage, layers in enumerate(_stages(sizer, types, division)):
+        shards = (
+            model.shards if as_converted else shard_stage(spec, division.shares_of(stage), unit, division.whole_groups)
+        )
+        plans += [
+            _plan_rank(sizer, options, types, only_layers(shard, layers), (place, division.width))
+            for place, shard in enumerate(shards)
+        ]
+    return plans
+
+
+def keeps_its_cuts(model: StoredModel, options: Options) -> bool:
+    return len(model.shards) == options.width and are_cuts_of(model.shards, model.spec)
+
+
+def _stages(sizer: Sizer, types: WeightTypes, division: Division) -> list[range]:
+    spec = sizer.model.spec
+    if division.stages == 1:
+        return [range(len(spec.layers))]
+    whole = [LayerShard(range(spec.query_heads), range(spec.kv_heads), range(each.mlp_size)) for each in spec.layers]
+    layer_bytes = [sizer.layer(index, shard, types).nbytes for index, shard in enumerate(whole)]
+    shares = [sum(division.shares_of(stage)) for stage in range(division.stages)]
+    return stage_layers(layer_bytes, sizer.tables(range(spec.vocab_size), types).nbytes, shares)
+
+
+def _plan_rank(sizer: Sizer, options: Options, types: WeightTypes, shard: Shard, place: tuple[int, int]) -> RankPlan:
+    spec, own = sizer.model.spec, shard.own_layers
+    sizes = {index: sizer.layer(index, layer, types) for index, layer in own.items()}
+    tables = sizer.tables(shard.vocabulary, types) if shard.has_tables else None
+    table_bytes, lookup_bytes = (tables.nbytes, tables.lookup_bytes) if tables else (0, 0)
+    matrix_bytes = {index: size.matrix_bytes for index, size in sizes.items() if size.matrix_bytes}
+    offload = _offload(int(options.cpu_offload_gb * GIB), lookup_bytes, matrix_bytes)
+
+    caches = {
+        i: CacheLayout(options.kv_cache, len(each.kv_heads), spec.head_dim, types.dtype) for i, each in own.items()
+    }
+    page_bytes = dict.fromkeys(spec.windows, 0)
+    for index, cache in caches.items():
+        page_bytes[spec.layers[index].window] += cache.page_bytes
+    all_bytes = table_bytes + sum(size.nbytes for size in sizes.values())
+    return RankPlan(
+        model=sizer.model,
+        place=place,
+        shard=shard,
+        types=types,
+        caches=caches,
+        offload=offload,
+        weight_bytes=all_bytes - offload.host_bytes + offload.slots * offload.slot_bytes,
+        read_bytes=table_bytes - lookup_bytes + sum(size.read_bytes for size in sizes.values()),
+        widest=max(size.widest for size in sizes.values()),
+        page_bytes=page_bytes,
+    )
+
+
+def _offload(allowed_bytes: int, lookup_bytes: int, layer_bytes: Mapping[int, int]) -> Offload:
+    """The embedding goes first, since a token needs only one row of it."""
+    embedding_bytes = lookup_bytes if lookup_bytes <= allowed_bytes else 0
+    room, indices = allowed_bytes - embedding_bytes, list(layer_bytes)
+    for count in range(min(len(indices), room // min(layer_bytes.values(), default=1)), 1, -1):
+        chosen = {index: layer_bytes[index] for index in _spread(indices, count)}
+        if sum(chosen.values()) <= room:
+            return Offload(embedding_bytes, chosen)
+    return Offload(embedding_bytes)
+
+
+def _spread(indices: Sequence[int], count: int) -> list[int]:
+    """Evenly, so that the layers between them work while the next one is copied."""
+    return [indices[(turn + 1) * len(indices) // count - 1] for turn in range(count)]

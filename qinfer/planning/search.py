@@ -1,0 +1,133 @@
+"""The best way to hold a model with the given options: its format if that is left open, and each rank's share."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ..hardware import Machine
+from ..loaders import Sizer
+from ..messages import OutOfMemoryError
+from ..options import GIB, Options
+from .budget import HOST_PROCESS_BYTES, Budget
+from .formats import AUTO_CHOICES, layer_kind
+from .placement import Placement, place
+from .ranks import keeps_its_cuts, plan_ranks
+from .sharding import Division
+
+# `auto` would rather quantize than leave less context than this.
+_USEFUL_CONTEXT = 4096
+# How far the shares move from those that balance time toward those that balance memory.
+_BLENDS = (0.25, 0.5, 0.75)
+_REFINEMENTS = 3
+# Shares that differ by less are taken for equal: like cards differ by a few MiB.
+_SAME = 0.01
+
+
+def best_budget(sizer: Sizer, options: Options, machines: Sequence[Machine]) -> Budget:
+    """If nothing fits, the result is what comes nearest."""
+    spec = sizer.model.spec
+    if options.quantization != "auto":
+        return _best_division(sizer, options, machines)
+    layer_kind(spec, options)
+    tried = []
+    for name in (None,) if spec.format else AUTO_CHOICES:
+        tried.append(_best_division(sizer, replace(options, quantization=name), machines))
+        if tried[-1].longest_context >= (options.max_model_len or min(_USEFUL_CONTEXT, spec.max_context)):
+            return tried[-1]
+    return tried[-1]
+
+
+def check_worker_count(options: Options, machine: Machine) -> None:
+    """Every worker takes host memory, on a GPU machine too. This comes before the plan, which grows with the ranks."""
+    ranks, free_bytes = machine.ranks or options.ranks, machine.free_host_bytes
+    if free_bytes is not None and ranks * HOST_PROCESS_BYTES > free_bytes:
+        raise OutOfMemoryError(
+            f"Out of memory: this machine's {free_bytes / GIB:.1f} GiB of free memory cannot hold {ranks} "
+            "worker(s). Try a lower --tp, or closing other programs."
+        )
+
+
+def _best_division(sizer: Sizer, options: Options, machines: Sequence[Machine]) -> Budget:
+    """The fastest that holds the context, or else the one that holds most."""
+    placement = place(options, machines, sizer.model.dtype)
+    wanted, tried = options.max_model_len or sizer.model.spec.max_context, []
+    if keeps_its_cuts(sizer.model, options) and not options.tensor_split:
+        # Each rank then reads only its own files, which is what the folder was made for.
+        as_converted = _budget(sizer, options, machines, placement, None)
+        if as_converted.fits and _are_alike(_speeds(as_converted)):
+            return as_converted
+    for budget in _candidates(sizer, options, machines, placement):
+        if budget.longest_context >= wanted:
+            return budget
+        tried.append(budget)
+    return max(tried, key=lambda budget: (budget.longest_context, -_worst_excess(budget)))
+
+
+def _candidates(sizer: Sizer, options: Options, machines: Sequence[Machine], placement: Placement) -> Iterator[Budget]:
+    """From the fastest to the roomiest. They do not depend on the context, so that the longest can be asked for."""
+
+    def budget(shares: Sequence[float], whole_groups: bool = False) -> Budget:
+        return _budget(sizer, options, machines, placement, Division(tuple(shares), options.stages, whole_groups))
+
+    even = budget(options.tensor_split or [1] * options.ranks)
+    if options.tensor_split or len(placement.sharers) == 1:
+        yield even
+        return
+    by_time = _normalized(_speeds(even))
+    fastest = even if _are_alike(by_time) else budget(by_time)
+    yield fastest
+
+    by_memory = _normalized([max(_room(even, rank), 1) for rank in range(options.ranks)])
+    if not _are_alike([memory / time for memory, time in zip(by_memory, by_time, strict=True)]):
+        for blend in _BLENDS:
+            yield budget([(1 - blend) * time + blend * memory for time, memory in zip(by_time, by_memory, strict=True)])
+    has_groups = placement.width > 1 and even.spec.group_size > 1
+    for whole_groups in (False, True) if has_groups else (False,):
+        shares = [1.0] * options.ranks if _are_alike(by_memory) and options.stages == 1 else by_memory
+        for _ in range(1 if _are_alike(shares) and options.stages == 1 else _REFINEMENTS):
+            yield (latest := budget(shares, whole_groups))
+            shares = _normalized([share * _slack(latest, rank) for rank, share in enumerate(shares)])
+
+
+def _budget(
+    sizer: Sizer, options: Options, machines: Sequence[Machine], placement: Placement, division: Division | None
+) -> Budget:
+    return Budget(sizer.model.spec, options, machines, placement, plan_ranks(sizer, options, placement.dtype, division))
+
+
+def _speeds(budget: Budget) -> list[float]:
+    """Decoding reads every weight, so it goes by memory bandwidth. Where that is unknown, size stands in for it."""
+    seats = budget.placement.seats
+    if all(seat.gpu and seat.gpu.bytes_per_s for seat in seats):
+        speeds = [seat.gpu.bytes_per_s or 0 for seat in seats if seat.gpu]
+    else:
+        speeds = [seat.gpu.total_bytes if seat.gpu else seat.threads for seat in seats]
+    return [speed / (_sharer_count(budget, rank) if seats[rank].gpu else 1) for rank, speed in enumerate(speeds)]
+
+
+def _room(budget: Budget, rank: int) -> float:
+    """For weights and cache."""
+    fixed = budget.rank_bytes(rank, 0)
+    return budget.allowed_bytes(rank) / _sharer_count(budget, rank) - fixed.overhead_bytes - fixed.activation_bytes
+
+
+def _slack(budget: Budget, rank: int) -> float:
+    """By what factor a rank's share could grow, at the longest context that all of them hold."""
+    held, offload = budget.rank_bytes(rank, budget.longest_context), budget.plans[rank].offload
+    return max(_room(budget, rank) + offload.host_bytes, 1) / (held.weight_bytes + held.kv_bytes + offload.host_bytes)
+
+
+def _worst_excess(budget: Budget) -> int:
+    return max(budget.needed_bytes(ranks, 0) - budget.allowed_bytes(ranks[0]) for ranks in budget.placement.sharers)
+
+
+def _sharer_count(budget: Budget, rank: int) -> int:
+    return sum(seat.memory == budget.placement.seats[rank].memory for seat in budget.placement.seats)
+
+
+def _normalized(values: Sequence[float]) -> list[float]:
+    total = sum(values)
+    return [value / total for value in values]
+
+
+def _are_alike(values: Sequence[float]) -> bool:
+    return max(values) <= (1 + _SAME) * min(values)

@@ -1,0 +1,119 @@
+"""Weights that stay in host memory: the embedding, and layers that visit the device for each step."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qkernels import Backend, Stack, load_backend
+
+from ..loaders import RankWeights, load_weights
+from ..planning.ranks import Offload, RankPlan
+
+_HOST = torch.device("cpu")
+_SMALLEST_PIECE_BYTES = 1 << 20
+
+
+class Visits:
+    """The offloaded layers take turns in a few slots of device memory, always in the same order.
+
+    A layer's tensors are views of its slot, so kernels see fixed addresses. As soon as a layer has run, the next one
+    for its slot is copied in on a stream of its own, while other layers work.
+    """
+
+    def __init__(self, offload: Offload, device: torch.device) -> None:
+        self._slots = [torch.empty(offload.slot_bytes, dtype=torch.uint8, device=device) for _ in range(offload.slots)]
+        self._turns = {layer: turn for turn, layer in enumerate(sorted(offload.layer_bytes))}
+        self._stored: dict[int, list[Tensor]] = {}  # by turn
+        self._holders: list[int | None] = [None] * offload.slots
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" and self._slots else None
+        self._arrivals = [torch.cuda.Event() for _ in self._slots] if self._stream else []
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(slot.nbytes for slot in self._slots)
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(piece.nbytes for pieces in self._stored.values() for piece in pieces)
+
+    def adopt(self, layer: int, tensors: Sequence[Tensor]) -> None:
+        """Move a loaded layer to the host. Its tensors are then valid only from `await_layer` to `release_layer`."""
+        turn, end = self._turns[layer], 0
+        slot = self._slots[turn % len(self._slots)]
+        # Those whose size has the most factors of two come first, which aligns them all with no gaps.
+        for tensor in sorted((each for each in tensors if each.nbytes), key=lambda each: -(each.nbytes & -each.nbytes)):
+            home = slot[end : (end := end + tensor.nbytes)].view(tensor.dtype).view(tensor.shape)
+            home.copy_(tensor)
+            tensor.set_(home.untyped_storage(), home.storage_offset(), home.shape, home.stride())
+        self._stored[turn] = [
+            torch.empty(len(piece), dtype=torch.uint8, device=_HOST, pin_memory=slot.is_cuda).copy_(piece)
+            for piece in slot[:end].split_with_sizes(_piece_sizes(end))
+        ]
+
+    def begin(self) -> None:
+        """Once all layers are adopted."""
+        for turn in range(len(self._slots)):
+            self._fetch(turn)
+
+    def await_layer(self, layer: int) -> None:
+        if self._stream and layer in self._turns:
+            self._arrivals[self._turns[layer] % len(self._slots)].wait()
+
+    def release_layer(self, layer: int) -> None:
+        if layer in self._turns:
+            following = self._turns[layer] + len(self._slots)
+            self._fetch(following if following < len(self._turns) else following % len(self._slots))
+
+    def _fetch(self, turn: int) -> None:
+        place = turn % len(self._slots)
+        if self._holders[place] == turn:
+            return
+        self._holders[place], start = turn, 0
+        if self._stream:
+            # The kernels that read the slot's last layer may not have run yet.
+            self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            for piece in self._stored[turn]:
+                self._slots[place][start : (start := start + len(piece))].copy_(piece, non_blocking=True)
+        if self._stream:
+            self._arrivals[place].record(self._stream)
+
+
+@dataclass(frozen=True, slots=True)
+class Holding:
+    """All of a rank's weights. The sizes are counted on the real tensors."""
+
+    weights: RankWeights
+    visits: Visits
+    host_bytes: int
+
+    @property
+    def device_bytes(self) -> int:
+        return self.weights.nbytes - self.host_bytes + self.visits.device_bytes
+
+
+def load_holding(plan: RankPlan, backend: Backend, device: torch.device, on_progress: Callable[[int], None]) -> Holding:
+    """The offloaded layers pass through the device first, while it is still empty."""
+    visits, offloaded = Visits(plan.offload, device), dict[str, Stack]()
+    for layer in plan.offload.layer_bytes:
+        stacks = load_weights(plan.cuts.matrices_of(layer), backend, device, on_progress).matrices
+        visits.adopt(layer, [t for stack in stacks.values() for block in stack.blocks for t in block.matrix.tensors])
+        offloaded |= stacks
+    visits.begin()
+
+    host_bytes = visits.host_bytes
+    if plan.offload.embedding_bytes:
+        table = load_weights(plan.cuts.matrices_of("embedding"), load_backend("torch"), _HOST, on_progress)
+        offloaded, host_bytes = offloaded | table.matrices, host_bytes + table.nbytes
+    resident = load_weights(plan.cuts.without_matrices(offloaded), backend, device, on_progress)
+    return Holding(RankWeights(resident.matrices | offloaded, resident.vectors), visits, host_bytes)
+
+
+def _piece_sizes(nbytes: int) -> list[int]:
+    """PyTorch rounds each allocation of pinned memory up to a power of two, which could double a whole layer."""
+    powers = [1 << bit for bit in reversed(range(nbytes.bit_length())) if nbytes >> bit & 1]
+    large = [power for power in powers if power >= _SMALLEST_PIECE_BYTES]
+    return [*large, nbytes - sum(large)]

@@ -1,0 +1,115 @@
+"""Plans for real models on real cards, from their configs alone."""
+
+import pytest
+import torch
+import transformers
+
+from qinfer.options import GIB
+from qinfer.planning.advice import advise
+from qinfer.planning.search import best_budget
+from qinfer.planning.speed import decode_bound
+from tests.qinfer.planning.budgets import budget_on, sizer_of
+
+
+@pytest.fixture
+def configs(shared):
+    return shared / "configs"
+
+
+def weights_of(budget):
+    return [plan.weight_bytes for plan in budget.plans]
+
+
+def parameter_count(folder):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    return model.num_parameters()
+
+
+@pytest.mark.parametrize(
+    ("model", "cards", "settings"),
+    [
+        ("phi-3-medium-128k", "4xL4", {}),
+        ("phi-3-medium-128k", "4xT4", {}),
+        ("laser-dolphin-mixtral-2x7b-gptq", "3x3090", {"kv_cache_dtype": "fp8_e5m2", "max_model_len": 12000}),
+        ("llama-3.1-70b", "6xA6000", {}),
+        ("phi-3.5-mini", "2xT4", {"quantization": "nf4"}),
+        ("gemma-2-9b", "A10G", {"quantization": "fp8", "max_model_len": 8192}),
+    ],
+)
+def test_what_was_refused_elsewhere_fits(configs, model, cards, settings):
+    budget = budget_on(cards, configs / model, **settings)
+    assert budget.longest_context >= 8192
+    for rank, seat in enumerate(budget.placement.seats):
+        assert budget.rank_bytes(rank, budget.context).total_bytes <= 0.9 * seat.gpu.total_bytes
+
+
+def test_little_is_held_twice(configs):
+    weights = weights_of(budget_on("6xA6000", configs / "llama-3.1-70b"))
+    model_bytes = 2 * parameter_count(configs / "llama-3.1-70b")
+    assert max(weights) <= 1.05 * model_bytes / 6
+    assert model_bytes < sum(weights) < 1.03 * model_bytes
+    assert max(weights_of(budget_on("2xT4", configs / "phi-3.5-mini", quantization="nf4"))) <= 1.11 * GIB
+
+
+@pytest.mark.parametrize(("cards", "expected"), [("3090", "none"), ("3060", "fp8"), ("8GiB", "nf4")])
+def test_auto_picks_the_best_quality_that_fits(configs, cards, expected):
+    budget = budget_on(cards, configs / "qwen2.5-7b", quantization="auto", gpu_memory_utilization=0.95)
+    assert (budget.fits, budget.options.quantization) == (True, expected)
+
+
+@pytest.mark.parametrize(("model", "cards"), [("phi-3-medium-128k", "4xT4"), ("phi-3-medium-128k", "3090,3060")])
+def test_the_longest_context_is_the_longest_that_can_be_asked_for(configs, model, cards):
+    longest = budget_on(cards, configs / model).longest_context
+    assert [budget_on(cards, configs / model, max_model_len=n).fits for n in (longest, longest + 1)] == [True, False]
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_model_that_fits_only_the_sum_of_unequal_cards_is_shared_in_proportion(configs, stages):
+    folder, settings = configs / "phi-3-medium-128k", {"pipeline_parallel_size": stages}
+    assert not budget_on("3090,3060", folder, tensor_split="1,1", **settings).fits
+    budget = budget_on("3090,3060", folder, **settings)
+    large, small = weights_of(budget)
+    assert budget.fits
+    assert 1.9 < large / small < 2.4
+
+
+def test_where_memory_is_no_limit_time_is_balanced(configs):
+    fast, slow = weights_of(budget_on("3090,L4", configs / "llama-3.1-8b", quantization="fp8", max_model_len=2048))
+    assert fast / slow == pytest.approx(936 / 300, rel=0.07)
+
+
+@pytest.mark.parametrize(
+    ("model", "cards", "settings", "expected"),
+    [
+        ("llama-3.1-70b", "3090", {"quantization": "nf4"}, ["--cpu-offload-gb 20", "one more RTX 3090 and --tp 2"]),
+        ("llama-3.1-8b", "3060", {}, ["--quant fp8"]),
+        ("llama-3.1-8b", "3090", {"max_model_len": 65536}, ["--quant fp8", "--kv-cache fp8", "--max-model-len 4"]),
+        ("llama-3.1-8b", "2x3060", {"tensor_parallel_size": 1}, ["--tp 2"]),
+    ],
+)
+def test_advice_lists_changes_that_each_fit(configs, model, cards, settings, expected):
+    budget, sizer = budget_on(cards, configs / model, **settings), sizer_of(configs / model)
+    remedies = advise(sizer, budget)
+    assert not budget.fits
+    assert all(any(str(remedy).startswith(words) for remedy in remedies) for words in expected), list(
+        map(str, remedies)
+    )
+    assert all(best_budget(sizer, remedy.options, remedy.machines).fits for remedy in remedies)
+
+
+def test_the_advised_offload_is_the_least_and_the_link_then_bounds_the_speed(configs):
+    less, enough = (
+        budget_on("3090", configs / "llama-3.1-70b", quantization="nf4", cpu_offload_gb=n) for n in (19, 20)
+    )
+    assert (less.fits, enough.fits) == (False, True)
+    assert decode_bound(enough, 0, None) == pytest.approx(31.5e9 / (18 * GIB), rel=0.03)
+
+
+def test_the_speed_is_bounded_by_the_weights_that_a_token_reads(configs):
+    # Mixtral's authors give 12.9 billion active parameters, the embedding's 0.13 among them.
+    assert decode_bound(budget_on("2xH100", configs / "mixtral-8x7b"), 0, None) == pytest.approx(
+        2 * 3350e9 / (2 * 12.77e9), rel=0.01
+    )
+    in_stages = budget_on("2xH100", configs / "mixtral-8x7b", pipeline_parallel_size=2)
+    assert decode_bound(in_stages, 0, None) == pytest.approx(3350e9 / (2 * 12.77e9), rel=0.01)
