@@ -98,7 +98,8 @@ CHAT_TEMPLATE = (
 
 
 def write_model(name, folder):
-    model_type, dtype, settings = MODELS[name]
+    """`name` is one of MODELS, or an entry like theirs."""
+    model_type, dtype, settings = MODELS[name] if isinstance(name, str) else name
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(COMMON | settings)))
     model = transformers.AutoModelForCausalLM.from_config(config)

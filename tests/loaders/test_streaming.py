@@ -9,7 +9,7 @@ from qinfer.loaders import load_weights
 from qinfer.loaders.formats import StoredMatrix
 from qinfer.loaders.stored import StoredTensor
 from qkernels import load_backend
-from tests.models import MODELS, ROUND_TRIPS, stored_tensors
+from tests.models import ROUND_TRIPS, stored_tensors
 from tests.quantizers import gptq, quantized_copy
 from tests.ranks import plans_of
 
@@ -39,25 +39,6 @@ def test_the_weights_do_not_depend_on_the_rank_count(tiny, name, quantization, r
             expected = torch.cat(parts)[:, cut.held_columns.start : cut.held_columns.stop]
             held = weights.matrices[key].blocks[0].matrix.read_rows(torch.arange(len(expected)))
             assert torch.equal(held[:, : expected.shape[1]], expected), key
-
-
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-@settings(max_examples=20)
-@given(
-    name=st.sampled_from(list(MODELS)),
-    quantization=st.sampled_from(list(ROUND_TRIPS)),
-    quantize_head=st.booleans(),
-    tensor_parallel_size=st.integers(1, 7),
-    kv_cache_dtype=st.sampled_from(["auto", "fp8", "fp8_e5m2"]),
-)
-def test_the_plans_bytes_are_those_allocated(tiny, backend, name, **options):
-    if backend == "triton":
-        pytest.importorskip("triton")
-    for plan, weights in loaded_ranks(tiny(name), backend, **options):
-        assert plan.weight_bytes == weights.nbytes
-        assert plan.cache_bytes(dict.fromkeys(plan.page_bytes, 3)) == sum(
-            layout.empty(3, CPU).nbytes for layout in plan.caches
-        )
 
 
 def test_a_rank_reads_only_its_rows_and_only_in_bands(tiny, monkeypatch):

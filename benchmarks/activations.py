@@ -1,0 +1,94 @@
+"""Does the plan's estimate of activations cover the measured peak of the largest step?"""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+from torch._C._distributed_c10d import HashStore
+
+from qinfer.messages import Load
+from qinfer.options import parse_options
+from qinfer.paging import pages_for
+from qinfer.planning.activations import LOGIT_ROWS
+from qinfer.setup import find_source, open_model, set_up
+from qinfer.worker.batch import Chunk, pack_batch
+from qinfer.worker.decoder import Decoder
+from qinfer.worker.group import Group
+from qinfer.worker.offload import load_holding
+from qkernels import load_backend
+
+from .contenders import describe_machine
+from .loading import MIB
+from .models import model_folder
+
+
+@torch.inference_mode()
+def planned_and_measured(folder: Path, **settings: Any) -> tuple[int, int]:
+    """A full step: the last chunk of the longest prompt, with all its logits, beside a crowd that decodes."""
+    options = parse_options(folder, **settings)
+    budget = set_up(open_model(find_source(options), options), options).budget
+    [load], backend = Load.for_each(budget.placement, budget.plans), load_backend(budget.placement.backend)
+    windows, context = load.spec.windows, budget.context
+    caches = load.plan.empty_caches(dict.fromkeys(windows, pages_for(context)), load.device)
+    holding = load_holding(load.plan, backend, load.device, lambda done: None)
+    decoder = Decoder(load, holding, caches, backend, Group(0, load.placement, HashStore()))
+
+    pages, crowd = dict.fromkeys(windows, range(pages_for(context))), min(options.max_num_seqs, budget.step_tokens) - 1
+    tokens = min(budget.step_tokens - crowd, context)
+    chunks = [Chunk([0], 0, pages, 0, 1)] * crowd
+    chunks.append(Chunk([0] * tokens, context - tokens, pages, context, min(tokens, LOGIT_ROWS)))
+
+    def step() -> None:
+        logits = decoder.forward(*pack_batch(chunks, windows))
+        assert logits is not None
+        logits[crowd:].float()
+
+    return budget.rank_bytes(0, context).activation_bytes, _peak_bytes(step, load.device)
+
+
+def _peak_bytes(work: Callable[[], None], device: torch.device) -> int:
+    """Of PyTorch's allocations, above those before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")
+    return int(max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))))
+
+
+@click.command(help=__doc__)
+@click.argument("model")
+def main(model: str) -> None:
+    print(describe_machine(), end="\n\n")
+    print(
+        "| Format | Type | Step, tokens | Sequences | Context | Planned, MiB | Measured, MiB | Ratio |\n"
+        + "|---" * 8
+        + "|"
+    )
+    with model_folder(model) as folder:
+        for quantization, dtype, tokens, sequences, context in (
+            ("none", "bfloat16", 512, 256, 2048),
+            ("nf4", "bfloat16", 512, 1, 2048),
+            ("nf4", "bfloat16", 512, 1, 8192),
+            ("fp8", "float32", 2048, 8, 2048),
+        ):
+            planned, measured = planned_and_measured(
+                folder,
+                quantization=quantization,
+                dtype=dtype,
+                max_num_batched_tokens=tokens,
+                max_num_seqs=sequences,
+                max_model_len=context,
+            )
+            sizes = f"{planned / MIB:.0f} | {measured / MIB:.0f} | {planned / measured:.2f}"
+            print(f"| {quantization} | {dtype} | {tokens} | {sequences} | {context} | {sizes} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from benchmarks.activations import planned_and_measured
+from qinfer.planning import activations
+from tests.models import edited_copy
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "quantization"),
+    [
+        ("llama", "float32", "nf4"),
+        ("phi3", "bfloat16", None),
+        ("qwen3_moe", "bfloat16", "fp8"),
+        ("gemma3", "half", None),
+    ],
+)
+def test_the_estimate_covers_the_measured_peak_of_a_full_step(tiny, tmp_path, monkeypatch, name, dtype, quantization):
+    """The reference backend's fixed scratch would dwarf a tiny model's step, so it shrinks, with its allowance."""
+    monkeypatch.setattr("qkernels.reference._DECODED_WEIGHTS", 1 << 15)
+    monkeypatch.setattr("qkernels.reference._SCORES", 1 << 17)
+    monkeypatch.setattr(activations, "_REFERENCE_SCRATCH_BYTES", activations._REFERENCE_SCRATCH_BYTES >> 5)
+    folder = edited_copy(tiny(name), tmp_path / "model", {"max_position_embeddings": 1024})
+    settings = {"max_num_batched_tokens": 1024, "max_num_seqs": 8, "max_model_len": 1024}
+    planned, measured = planned_and_measured(folder, dtype=dtype, quantization=quantization, **settings)
+    assert measured <= planned <= (6 if torch.cuda.is_available() else 3) * measured
