@@ -1,5 +1,6 @@
 """How many tokens a second does one sequence get, in prefill and in decode?"""
 
+import itertools
 import statistics
 import timeit
 from pathlib import Path
@@ -15,11 +16,13 @@ SHORT_PROMPT_TOKENS = 8
 def measure(contender: Contender, folder: Path, prefill: int, decode: int, repeats: int) -> tuple[float, float]:
     """Both speeds are taken on the caller's clock, from whole requests."""
     contender.import_libraries()
+    first_tokens = itertools.count(1)
     with contender.load(folder, max(prefill + 1, SHORT_PROMPT_TOKENS + decode + 1)) as loaded:
 
         def seconds(prompt_tokens: int, answer_tokens: int) -> float:
-            prompt = list(range(prompt_tokens))
-            times = timeit.repeat(lambda: loaded.generate(prompt, answer_tokens), number=1, repeat=repeats)
+            # Each begins otherwise, so that none is found in the cache.
+            prompts = ([next(first_tokens), *range(prompt_tokens - 1)] for _ in range(repeats))
+            times = timeit.repeat(lambda: loaded.generate(next(prompts), answer_tokens), number=1, repeat=repeats)
             return statistics.median(times)
 
         loaded.generate(list(range(SHORT_PROMPT_TOKENS)), 2)  # a warm-up

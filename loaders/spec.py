@@ -72,10 +72,8 @@ class ModelSpec:
         return tuple(dict.fromkeys(layer.window for layer in self.layers))
 
     @property
-    def rope_switches(self) -> frozenset[int]:
-        """A sequence that grows past one of these lengths gets other frequencies at every position."""
-        ropes = (layer.rope for layer in self.layers)
-        return frozenset(rope.long_after for rope in ropes if rope.long_after and rope.long_frequencies)
+    def ropes(self) -> frozenset[Rope]:
+        return frozenset(layer.rope for layer in self.layers)
 
     def parts_of(self, layer: int, expert: int | None) -> tuple[Part, ...]:
         """Those of one expert, or those that belong to none."""

@@ -10,15 +10,16 @@ from pathlib import Path as _Path
 if _typing.TYPE_CHECKING:
     from .llm import LLM
     from .loaders import QinferError
-    from .outputs import CompletionOutput, RequestOutput
+    from .outputs import CompletionOutput, Logprob, RequestOutput
     from .sampling_params import SamplingParams
 
-__all__ = ["LLM", "CompletionOutput", "QinferError", "RequestOutput", "SamplingParams"]
+__all__ = ["LLM", "CompletionOutput", "Logprob", "QinferError", "RequestOutput", "SamplingParams"]
 
 # Imported on first use, so that `qinfer --help` does not wait for PyTorch.
 _HOMES = {
     "LLM": ".llm",
     "CompletionOutput": ".outputs",
+    "Logprob": ".outputs",
     "QinferError": ".loaders",
     "RequestOutput": ".outputs",
     "SamplingParams": ".sampling_params",

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NoReturn, TypeVar
 
 from .loaders import QinferError
@@ -21,7 +22,9 @@ def whole_number(name: str, value: object, least: int | None = None) -> int:
 
 
 def number(name: str, value: object, low: float, high: float = math.inf, *, above_low: bool = False) -> float:
-    real = float(value) if isinstance(value, numbers.Real) else math.nan
+    real = math.nan
+    with suppress(OverflowError):
+        real = float(value) if isinstance(value, numbers.Real) else real
     if not (math.isfinite(real) and low <= real <= high) or (above_low and real == low):
         limits = f"above {low:g}" if above_low else f"of at least {low:g}"
         refuse(name, value, f"a number {limits}" + (f" and at most {high:g}" if high < math.inf else ""))

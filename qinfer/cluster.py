@@ -1,22 +1,24 @@
 """The ranks as the caller's process sees them: it sends requests, and their results come back to whoever waits."""
 
+import asyncio
 import copy
 import itertools
 import queue
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
 from .loaders import QinferError
-from .messages import Abort, Failed, Limits, Progress, Request, Result, Sampling, StepDone, Submit
+from .messages import Abort, Failed, Limits, Occupancy, Progress, Request, Result, Sampling, StepDone, Submit
 from .planning.placement import Placement
 from .pool import WorkerPool
 from .torchrun import Cohort, JoinedPool
 
 Reply = TypeVar("Reply")
 # None in a mailbox means that the cluster has ended.
-_Mailbox = queue.SimpleQueue[tuple[int, object] | None]
+_Letter = tuple[int, object] | None
+_Mailbox = queue.SimpleQueue[_Letter]
 
 # For when memory runs out in spite of the plan. Smaller weights would not help a step: the cache takes what they free.
 _FOR_WEIGHTS = "Try closing other programs, or a smaller format such as --quant nf4."
@@ -35,14 +37,26 @@ class Speed:
         return self.tokens / self.seconds if self.seconds else 0.0
 
 
+class _LoopMailbox:
+    """For a coroutine: the pool's thread puts letters in."""
+
+    def __init__(self) -> None:
+        self._loop, self.letters = asyncio.get_running_loop(), asyncio.Queue[_Letter]()
+
+    def put(self, letter: _Letter) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.letters.put_nowait, letter)
+
+
 class Cluster:
     def __init__(self, placement: Placement, cohort: Cohort | None) -> None:
         self.prefill, self.decode = Speed(), Speed()
+        self.occupancy = Occupancy()
         self._ranks = len(placement.seats)
         self._request_ids = itertools.count()
         self._replies = _Mailbox()
-        self._mailboxes: dict[int, _Mailbox] = {}
-        self._ending: QinferError | None = None
+        self._mailboxes: dict[int, _Mailbox | _LoopMailbox] = {}
+        self.ending: QinferError | None = None
         self._has_cache = False
         self._pool: WorkerPool | JoinedPool
         try:
@@ -71,10 +85,12 @@ class Cluster:
         return [replies[rank] for rank in range(self._ranks)]
 
     @contextmanager
-    def submit(self, jobs: Sequence[tuple[list[int], Sampling | None]]) -> Iterator["Submission"]:
+    def submit(
+        self, jobs: Sequence[tuple[Sequence[int], Sampling | None]], awaited: bool = False
+    ) -> Iterator["Submission"]:
         """Start the jobs together. Those that still run on leaving are aborted."""
         requests = [Request(next(self._request_ids), *job) for job in jobs]
-        ids, mailbox = [request.id for request in requests], _Mailbox()
+        ids, mailbox = [request.id for request in requests], _LoopMailbox() if awaited else _Mailbox()
         try:
             self._mailboxes.update(dict.fromkeys(ids, mailbox))
             self._pool.send(0, Submit(requests))
@@ -83,7 +99,8 @@ class Cluster:
             self.abort(ids)
 
     def abort(self, request_ids: list[int]) -> None:
-        self._pool.send(0, Abort([each for each in request_ids if self._mailboxes.pop(each, None)]))
+        if running := [each for each in request_ids if self._mailboxes.pop(each, None)]:
+            self._pool.send(0, Abort(running))
 
     def close(self) -> None:
         self._end(QinferError("This LLM is closed. Make a new one."))
@@ -92,16 +109,20 @@ class Cluster:
     def _take(self, mailbox: _Mailbox) -> tuple[int, object]:
         if self._pool.was_inherited:
             raise QinferError("An LLM cannot be used in a fork of the process that made it. Make it after the fork.")
-        letter = None if self._ending else mailbox.get()
+        return self._open(None if self.ending else mailbox.get())
+
+    def _open(self, letter: _Letter) -> tuple[int, object]:
         if letter is None:
-            assert self._ending is not None
+            assert self.ending is not None
             # A copy: the one that is kept would keep its traceback, and so the LLM, alive.
-            raise copy.copy(self._ending)
+            raise copy.copy(self.ending)
         return letter
 
     def _route(self, rank: int, message: object) -> None:
         if isinstance(message, Failed):
             self._end(message.as_error(rank, _FOR_STEPS if self._has_cache else _FOR_WEIGHTS))
+        elif isinstance(message, Occupancy):
+            self.occupancy = message
         elif isinstance(message, StepDone):
             speed = self.prefill if message.prefilled else self.decode
             speed.tokens += message.tokens
@@ -113,7 +134,7 @@ class Cluster:
             self._replies.put((rank, message))
 
     def _end(self, reason: QinferError) -> None:
-        self._ending = self._ending or reason
+        self.ending = self.ending or reason
         for mailbox in {self._replies, *self._mailboxes.copy().values()}:
             mailbox.put(None)
 
@@ -121,16 +142,25 @@ class Cluster:
 class Submission:
     """Jobs that were submitted together, known by their place in the list."""
 
-    def __init__(self, cluster: Cluster, request_ids: list[int], mailbox: _Mailbox) -> None:
+    def __init__(self, cluster: Cluster, request_ids: list[int], mailbox: _Mailbox | _LoopMailbox) -> None:
         self._cluster = cluster
         self._request_ids = request_ids
         self._places = {request_id: place for place, request_id in enumerate(request_ids)}
         self._mailbox = mailbox
+        self.unfinished = len(request_ids)
 
     def next_result(self) -> tuple[int, Result]:
-        request_id, result = self._cluster._take(self._mailbox)
+        assert not isinstance(self._mailbox, _LoopMailbox)
+        return self._placed(*self._cluster._take(self._mailbox))
+
+    async def await_result(self) -> tuple[int, Result]:
+        assert isinstance(self._mailbox, _LoopMailbox)
+        return self._placed(*self._cluster._open(None if self._cluster.ending else await self._mailbox.letters.get()))
+
+    def finish(self, place: int) -> None:
+        self.unfinished -= 1
+        self._cluster.abort([self._request_ids[place]])
+
+    def _placed(self, request_id: int, result: object) -> tuple[int, Result]:
         assert isinstance(result, Result)
         return self._places[request_id], result
-
-    def abort(self, place: int) -> None:
-        self._cluster.abort([self._request_ids[place]])

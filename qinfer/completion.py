@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from .messages import Score, Token
 from .outputs import CompletionOutput, FinishReason
 from .sampling_params import SamplingParams
 from .tokenizer import Tokenizer
@@ -38,16 +39,29 @@ class Detokenizer:
 class Completion:
     """Builds a CompletionOutput. With no tokenizer, its text stays empty."""
 
-    def __init__(self, index: int, prompt: Sequence[int], params: SamplingParams, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, index: int, prompt: Sequence[int], params: SamplingParams, tokenizer: Tokenizer | None, max_length: int
+    ) -> None:
         self.output = CompletionOutput(index=index, text="", token_ids=[], finish_reason=None)
-        self.prompt = prompt
-        self.params = params
+        self.prompt, self.params, self.max_length = prompt, params, max_length
+        self.scores: list[Score] = []
+        self.prompt_scores: list[Score] = []
+        self.reused_tokens = 0
         self._stops = list(params.stop or ())
         self._detokenizer = tokenizer and Detokenizer(tokenizer, prompt, params.skip_special_tokens)
         self._held = ""
 
-    def add(self, token: int, finish_reason: FinishReason | None) -> str:
+    def add(self, token: Token) -> str:
         """Take the next token, and return the text that has become certain."""
+        self.reused_tokens = token.reused_tokens
+        self.prompt_scores += token.prompt_scores
+        self.scores += [token.score] if token.score else []
+        if token.id is None:
+            self.output.finish_reason = token.finish_reason
+            return ""
+        return self._add_text(token.id, token.finish_reason)
+
+    def _add_text(self, token: int, finish_reason: FinishReason | None) -> str:
         self.output.token_ids.append(token)
         if self._detokenizer:
             # An end token is no part of the text, even if the tokenizer does not count it as special.

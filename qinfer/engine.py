@@ -3,16 +3,16 @@
 import dataclasses
 import logging
 import random
-from collections.abc import Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .cluster import Cluster
+from .cluster import Cluster, Submission
 from .completion import Completion
 from .loaders import ModelSpec, QinferError, read_generation_defaults
-from .messages import Limits, Load, Loaded, Logits, Ready, Sampling, Token
+from .messages import Limits, Load, Loaded, Logits, Ready, Result, Sampling, Token
 from .progress import progress_bar
 from .sampling_params import SamplingParams
 from .setup import Setup
@@ -48,7 +48,7 @@ class Engine:
         self.cluster = Cluster(self.placement, cohort)
         try:
             self.cluster.tell_each(Load.for_each(self.placement, setup.budget.plans))
-            self._tokenizer = Tokenizer.of(setup.model.folder)
+            self.tokenizer_if_any = Tokenizer.of(setup.model.folder)
         except BaseException:
             self.close()
             raise
@@ -74,12 +74,12 @@ class Engine:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
+        if self.tokenizer_if_any is None:
             raise QinferError(
                 f"{self._budget.options.model} has no tokenizer, and text needs one. "
-                "Copy its tokenizer.json there, or give token ids to qinfer.LLM."
+                "Copy its tokenizer.json there, or give token ids."
             )
-        return self._tokenizer
+        return self.tokenizer_if_any
 
     def model_sampling(self, **overrides: Any) -> SamplingParams:
         """The sampling settings of the model's generation_config.json, under the given ones."""
@@ -100,30 +100,29 @@ class Engine:
             raise QinferError(f"The prompt has {len(prompt)} tokens, but the context holds {holds}. {way_out}")
         check_token_ids(prompt, self.spec)
 
-    def prepare(self, prompt: Sequence[int], params: SamplingParams) -> list[Completion]:
-        """Check a request, and return its `n` answers, still empty."""
-        self.check_prompt(prompt)
+    def prepare(self, prompt: Sequence[int], params: SamplingParams, only_score: bool = False) -> list[Completion]:
+        """Check a request, and return its `n` answers, still empty. To `only_score` the prompt, they stay so."""
+        self.check_prompt(prompt, answer_tokens=0 if only_score else 1)
         # A copy, checked again: the caller may have changed it, or may yet.
-        params = dataclasses.replace(params)
-        tokenizer = self.tokenizer if params.stop else self._tokenizer
-        return [Completion(index, prompt, params, tokenizer) for index in range(params.n)]
+        params, prompt = dataclasses.replace(params), list(prompt)
+        if outside := [token for token in params.logit_bias or () if token >= self.spec.vocab_size]:
+            raise QinferError(f"logit_bias has token id {outside[0]}, but the vocabulary has {self.spec.vocab_size}.")
+        tokenizer = self.tokenizer if params.stop else self.tokenizer_if_any
+        length = len(prompt) if only_score else min(len(prompt) + (params.max_tokens or self.context), self.context)
+        return [Completion(index, prompt, params, tokenizer, length) for index in range(params.n)]
 
     def generate(self, completions: Sequence[Completion]) -> Generator[tuple[int, str], None, None]:
         """Fill in the answers. For each token, yield the answer's place in the list and its new text, often none."""
-        unfinished = len(completions)
-        with self.cluster.submit([(list(each.prompt), self._sampling(each)) for each in completions]) as submission:
-            while unfinished:
-                place, result = submission.next_result()
-                completion = completions[place]
-                if completion.output.finish_reason:
-                    continue  # the workers ran on past a stop string
-                if not isinstance(result, Token):
-                    raise QinferError(OVERFLOWED)
-                piece = completion.add(result.id, result.finish_reason)
-                if completion.output.finish_reason:
-                    submission.abort(place)
-                    unfinished -= 1
-                yield place, piece
+        with self.cluster.submit(list(map(self._job, completions))) as submission:
+            while submission.unfinished:
+                if update := _fill_in(completions, submission, *submission.next_result()):
+                    yield update
+
+    async def generate_async(self, completions: Sequence[Completion]) -> AsyncGenerator[tuple[int, str], None]:
+        with self.cluster.submit(list(map(self._job, completions)), awaited=True) as submission:
+            while submission.unfinished:
+                if update := _fill_in(completions, submission, *await submission.await_result()):
+                    yield update
 
     def logits(self, prompt: Sequence[int]) -> torch.Tensor:
         self.check_prompt(prompt, answer_tokens=0)
@@ -144,14 +143,30 @@ class Engine:
                 missing -= len(result.rows)
                 yield torch.from_numpy(result.rows)
 
-    def _sampling(self, completion: Completion) -> Sampling:
+    def _job(self, completion: Completion) -> tuple[Sequence[int], Sampling]:
         params = completion.params
         end_tokens = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
-            end_tokens |= self.defaults.end_tokens | (self._tokenizer.end_tokens if self._tokenizer else frozenset())
+            tokenizer = self.tokenizer_if_any
+            end_tokens |= self.defaults.end_tokens | (tokenizer.end_tokens if tokenizer else frozenset())
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        max_length = min(len(completion.prompt) + (params.max_tokens or self.context), self.context)
-        return Sampling(params, f"{seed}/{completion.output.index}", end_tokens, max_length)
+        return completion.prompt, Sampling(
+            params, f"{seed}/{completion.output.index}", end_tokens, completion.max_length
+        )
+
+
+def _fill_in(
+    completions: Sequence[Completion], submission: Submission, place: int, result: Result
+) -> tuple[int, str] | None:
+    completion = completions[place]
+    if completion.output.finish_reason:
+        return None  # the workers ran on past a stop string
+    if not isinstance(result, Token):
+        raise QinferError(OVERFLOWED)
+    piece = completion.add(result)
+    if completion.output.finish_reason:
+        submission.finish(place)
+    return place, piece
 
 
 def check_token_ids(token_ids: Sequence[int], spec: ModelSpec) -> None:

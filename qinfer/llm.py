@@ -13,8 +13,9 @@ from .checks import refuse, whole_number
 from .completion import Completion
 from .engine import Engine
 from .loaders import QinferError
+from .messages import Score
 from .options import parse_options
-from .outputs import RequestOutput
+from .outputs import Logprob, RequestOutput
 from .preparation import prepared
 from .progress import progress_bar
 from .sampling_params import SamplingParams
@@ -43,6 +44,7 @@ _IGNORED_VLLM_OPTIONS = frozenset(
 class LLM:
     """A model, loaded into one worker process for each rank.
 
+    Several threads may call it at once, and their requests are batched together.
     The workers end with `close`, at the end of a `with` block, or when this object or its process does.
     `trust_remote_code` and `enforce_eager` are accepted for vLLM scripts: a checkpoint's code is never run, and no
     CUDA graphs are used.
@@ -139,8 +141,8 @@ class LLM:
         conversations = listed if listed and all(isinstance(each, list | tuple) for each in listed) else [listed]
         tokenizer = self._engine.tokenizer
         options = {"chat_template": chat_template, "add_generation_prompt": add_generation_prompt, "tools": tools}
-        texts = [tokenizer.render_chat(each, **options | dict(chat_template_kwargs or {})) for each in conversations]
-        prompts = [(text, tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+        options |= chat_template_kwargs or {}
+        prompts = [(tokenizer.render_chat(c, **options), tokenizer.encode_chat(c, **options)) for c in conversations]
         return self._answer(prompts, sampling_params, use_tqdm)
 
     def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Generator[str, None, None]:
@@ -190,18 +192,40 @@ class LLM:
     def _answer(
         self, prompts: Sequence[tuple[str | None, list[int]]], params: ParamsForEach, show_progress: bool
     ) -> list[RequestOutput]:
-        outputs, completions = [], []
-        for (text, token_ids), own_params in zip(prompts, self._params_for_each(params, len(prompts)), strict=True):
-            answers = self._engine.prepare(token_ids, own_params)
-            completions += answers
-            outputs.append(RequestOutput(prompt=text, prompt_token_ids=token_ids, outputs=[a.output for a in answers]))
+        each_params = self._params_for_each(params, len(prompts))
+        answers = [self._engine.prepare(ids, own) for (_, ids), own in zip(prompts, each_params, strict=True)]
+        completions = [completion for own in answers for completion in own]
         with (
             progress_bar("Generating", len(completions), show_progress) as advance,
             closing(self._engine.generate(completions)) as updates,
         ):
             for place, _ in updates:
                 advance(completions[place].output.finish_reason is not None)
-        return outputs
+        return [self._output(text, own) for (text, _), own in zip(prompts, answers, strict=True)]
+
+    def _output(self, prompt: str | None, answers: Sequence[Completion]) -> RequestOutput:
+        first = answers[0]
+        output = RequestOutput(prompt=prompt, prompt_token_ids=list(first.prompt), outputs=[a.output for a in answers])
+        if first.params.prompt_logprobs is not None:
+            output.prompt_logprobs = [None, *map(self._logprobs, first.prompt_scores)]
+        for answer in answers if first.params.logprobs is not None else ():
+            answer.output.logprobs = list(map(self._logprobs, answer.scores))
+            answer.output.cumulative_logprob = sum(score.logprob for score in answer.scores)
+        return output
+
+    def _logprobs(self, score: Score) -> dict[int, Logprob]:
+        """The token that is there comes first."""
+        tokenizer = self._engine.tokenizer_if_any
+        ranked = {score.token: (score.logprob, score.rank)}
+        ranked |= {token: (logprob, rank) for rank, (token, logprob) in enumerate(score.top, 1)}
+        return {
+            token: Logprob(
+                logprob=logprob,
+                rank=rank,
+                decoded_token=tokenizer.bytes_of(token).decode(errors="replace") if tokenizer else None,
+            )
+            for token, (logprob, rank) in ranked.items()
+        }
 
     def _pieces(self, completions: Sequence[Completion]) -> Generator[str, None, None]:
         with closing(self._engine.generate(completions)) as updates:

@@ -97,7 +97,7 @@ class Sampling:
 @dataclass(frozen=True, slots=True)
 class Request:
     id: int
-    prompt: list[int]
+    prompt: Sequence[int]
     sampling: Sampling | None  # None asks for the logits of every position of the prompt
 
 
@@ -112,9 +112,22 @@ class Abort:
 
 
 @dataclass(frozen=True, slots=True)
+class Score:
+    """The log-probabilities at one position: of the token that is there, and of the likeliest ones."""
+
+    token: int
+    logprob: float
+    rank: int  # from 1
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True, slots=True)
 class Token:
-    id: int
+    id: int | None  # None if there was no room for one
     finish_reason: FinishReason | None
+    score: Score | None = None
+    prompt_scores: Sequence[Score] = ()  # with the first token, for every token of the prompt but its first
+    reused_tokens: int = 0  # of the prompt, which were found in the cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +149,15 @@ class StepDone:
     prefilled: bool  # False if every token of the step was a decoded one
     seconds: float
     results: dict[int, Result] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Occupancy:
+    running: int = 0
+    waiting: int = 0
+    held_pages: int = 0
+    pages: int = 0
+    preemptions: int = 0  # so far
 
 
 class OutOfMemoryError(QinferError):

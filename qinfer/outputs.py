@@ -6,6 +6,15 @@ from typing import Literal
 FinishReason = Literal["stop", "length"]
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Logprob:
+    """A token's log-probability at one position, and its rank there, from 1."""
+
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
 @dataclass(kw_only=True)
 class CompletionOutput:
     """One answer. `token_ids` includes the token that ended it; `text` leaves that token and any stop string out."""
@@ -14,6 +23,8 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None
+    logprobs: list[dict[int, Logprob]] | None = None
+    cumulative_logprob: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -23,3 +34,4 @@ class RequestOutput:
     prompt: str | None
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None

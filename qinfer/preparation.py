@@ -5,16 +5,31 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from .gptq.calibration import Calibration
 from .loaders import QinferError, StoredModel
-from .options import Options
+from .options import Options, parse_options
 from .planning.formats import needs_calibration
 from .scratch import ELSEWHERE, scratch_folder
 from .setup import Setup, checked_spec, find_source, open_model, set_up
-from .torchrun import Cohort
+from .torchrun import Cohort, started_by_torchrun
 
 _log = logging.getLogger("qinfer")
+
+
+@contextmanager
+def leading(flags: dict[str, Any]) -> Iterator[tuple[Options, Cohort | None]]:
+    """Under torchrun, only rank 0 enters the block. The others work for it until it ends."""
+    if not started_by_torchrun():
+        yield parse_options(**flags), None
+        return
+    with Cohort() as cohort:
+        options = cohort.fitted(parse_options(**flags))
+        if cohort.rank:
+            with prepared(options, cohort=cohort) as setup:
+                cohort.follow(setup.budget)
+        yield options, cohort
 
 
 @contextmanager

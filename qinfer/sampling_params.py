@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .checks import number, refuse, whole_number
@@ -19,6 +19,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     max_tokens: int | None = 16
     stop: str | Sequence[str] | None = None
@@ -26,6 +27,8 @@ class SamplingParams:
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
         self.n = whole_number("n", self.n, 1)
@@ -40,11 +43,28 @@ class SamplingParams:
             self.seed = whole_number("seed", self.seed)
         if self.max_tokens is not None:
             self.max_tokens = whole_number("max_tokens", self.max_tokens, 1)
+        if self.logprobs is not None:
+            self.logprobs = whole_number("logprobs", self.logprobs, 0)
+        if self.prompt_logprobs is not None:
+            self.prompt_logprobs = whole_number("prompt_logprobs", self.prompt_logprobs, 0)
+        if self.logit_bias is not None:
+            self.logit_bias = _biases(self.logit_bias)
         self.stop_token_ids = [whole_number("A stop token", token, 0) for token in _as_list(self.stop_token_ids)]
         stops = _as_list(self.stop)
         if not all(isinstance(stop, str) and stop for stop in stops):
             refuse("stop", self.stop, "a string or a list of strings, none of them empty")
         self.stop = [str(stop) for stop in stops]
+
+
+def _biases(given: object) -> dict[int, float]:
+    """In JSON, the keys are strings."""
+    if not isinstance(given, Mapping):
+        refuse("logit_bias", given, "a map from token ids to numbers")
+    tokens = (int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in given)
+    return {
+        whole_number("logit_bias's token id", token, 0): number("logit_bias", bias, -100, 100)
+        for token, bias in zip(tokens, given.values(), strict=True)
+    }
 
 
 def _as_list(value: object) -> list[object]:

@@ -83,7 +83,7 @@ def logits_of(folder, token_ids, ranks=1, backend="torch", decoded=0, dtype=torc
         caches = plan.empty_caches(limits.pages, DEVICE)
         assert sum(cache.nbytes for cache in caches.values()) == plan.cache_bytes(limits.pages)
         decoder = Decoder(Load.for_each(placement, plans)[rank], holding, caches, kernels, ThreadGroup(meeting, rank))
-        scheduler = Scheduler(limits, spec.rope_switches)
+        scheduler = Scheduler(limits, spec.ropes)
         sequence, rows = Sequence(0, list(token_ids[: len(token_ids) - decoded]), wants_all_logits=True), []
         scheduler.add(sequence)
         while sequence.reported < len(token_ids):

@@ -12,10 +12,11 @@ from .convert import convert
 from .eval import evaluate
 from .plan import plan
 from .run import run
+from .serve import serve
 
 
 @click.group(
-    commands=[run, plan, convert, evaluate],
+    commands=[run, serve, plan, convert, evaluate],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 110,

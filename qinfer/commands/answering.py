@@ -11,12 +11,12 @@ from typing import Any
 from ..completion import Completion
 from ..engine import Engine
 from ..loaders import QinferError
-from ..options import Options, parse_options
-from ..preparation import prepared
+from ..options import Options
+from ..preparation import leading, prepared
 from ..sampling_params import SamplingParams
 from ..text_input import decode_text
 from ..tokenizer import Message
-from ..torchrun import Cohort, started_by_torchrun
+from ..torchrun import Cohort
 
 _log = logging.getLogger("qinfer")
 
@@ -24,16 +24,8 @@ DEMO_QUESTION = "In two sentences, why is the sky blue?"
 
 
 def answer(flags: dict[str, Any], sampling: dict[str, Any], prompts: list[str], raw: bool, as_json: bool) -> None:
-    if not started_by_torchrun():
-        _answer(parse_options(**flags), None, sampling, prompts, raw, as_json)
-        return
-    with Cohort() as cohort:
-        options = cohort.fitted(parse_options(**flags))
-        if cohort.rank == 0:
-            _answer(options, cohort, sampling, prompts, raw, as_json)
-        else:
-            with prepared(options, cohort=cohort) as setup:
-                cohort.follow(setup.budget)
+    with leading(flags) as (options, cohort):
+        _answer(options, cohort, sampling, prompts, raw, as_json)
 
 
 def _answer(
@@ -145,7 +137,7 @@ def _encode(engine: Engine, messages: Sequence[Message], raw: bool) -> list[int]
     tokenizer = engine.tokenizer
     if raw:
         return tokenizer.encode(messages[-1]["content"])
-    return tokenizer.encode(tokenizer.render_chat(messages, add_generation_prompt=True), add_special_tokens=False)
+    return tokenizer.encode_chat(messages, add_generation_prompt=True)
 
 
 def _report(engine: Engine, completions: Sequence[Completion]) -> dict[str, Any]:

@@ -9,6 +9,28 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Command = Callable[..., Any]
 
+
+def ignored_options(switches: str, with_values: str = "") -> Callable[[Command], Command]:
+    """Accept flags of other programs that have no meaning here. `ignored_flags` lists those that were given."""
+
+    def note(context: click.Context, option: click.Parameter, value: object) -> None:
+        if isinstance(value, str) or value is True:
+            ignored_flags().append(option.opts[0])
+
+    def decorate(command: Command) -> Command:
+        for flags, is_flag in ((switches, True), (with_values, None)):
+            for flag in flags.split():
+                command = click.option(flag, is_flag=is_flag, callback=note, expose_value=False, hidden=True)(command)
+        return command
+
+    return decorate
+
+
+def ignored_flags() -> list[str]:
+    flags: list[str] = click.get_current_context().meta.setdefault("qinfer.ignored", [])
+    return flags
+
+
 _OPTIONS = [
     click.option(
         "--quant",
@@ -90,7 +112,7 @@ _OPTIONS = [
     # For vLLM's command lines.
     click.option("--model", "model_option", hidden=True),
     click.option("--load-format", hidden=True),
-    click.option("--enforce-eager", "--trust-remote-code", is_flag=True, expose_value=False, hidden=True),
+    ignored_options("--enforce-eager --trust-remote-code"),
 ]
 
 

@@ -23,7 +23,7 @@ class Chunk:
 
     token_ids: Sequence[int]
     start: int  # the position of the first
-    pages: Mapping[Window, Sequence[int]]  # used in turn, and again from the first if they are a ring
+    pages: Mapping[Window, Sequence[int]]  # by position; a short list is repeated
     rope_length: int  # RoPE takes the sequence to be at least this long
     logit_rows: int  # logits are wanted for this many of the last tokens
 

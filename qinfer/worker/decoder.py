@@ -37,7 +37,7 @@ class Decoder:
         # If activations would overflow float16, only the matmuls' operands and attention's have that type.
         overflows = self._dtype == torch.float16 and self._spec.family.outgrows_float16
         self._activation_dtype = torch.float32 if overflows else self._dtype
-        self._rotaries = {rope: Rotary(rope, self._device) for rope in {layer.rope for layer in self._spec.layers}}
+        self._rotaries = {rope: Rotary(rope, self._device) for rope in self._spec.ropes}
         self._windows = self._spec.windows
         self._vocabulary_sizes = [len(vocabulary) for vocabulary in load.vocabularies]
         self._layers = {index: self._layer(index, cache) for index, cache in caches.items()}

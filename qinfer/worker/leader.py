@@ -1,39 +1,44 @@
 """Rank 0's loop: take requests, schedule a step, run it on every rank, sample, report."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from torch import Tensor
 
 from ..loaders import ModelSpec
-from ..messages import Abort, Limits, Link, Logits, Overflow, Request, Result, StepDone, Submit, Token
+from ..messages import Abort, Limits, Link, Logits, Overflow, Request, Result, Sampling, Score, StepDone, Submit, Token
 from ..outputs import FinishReason
 from .batch import pack_batch
 from .decoder import Decoder
 from .group import Group
-from .sampler import Sampler
+from .sampler import Sampler, score
 from .scheduler import Scheduler, Sequence
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Job:
     request: Request
     sequence: Sequence
     sampler: Sampler | None
+    prompt_scores: list[Score] = field(default_factory=list)  # until they go with the first token
 
 
 class Leader:
     def __init__(self, parent: Link, decoder: Decoder, group: Group, limits: Limits, spec: ModelSpec) -> None:
         self._parent, self._decoder, self._group, self._windows = parent, decoder, group, spec.windows
-        self._scheduler = Scheduler(limits, spec.rope_switches)
+        self._scheduler = Scheduler(limits, spec.ropes)
         self._jobs: dict[int, _Job] = {}
 
     def serve(self) -> NoReturn:
         while True:
-            while self._scheduler.idle or self._parent.poll():
+            while self._parent.poll():
                 self._obey(self._parent.recv())
-            self._parent.send(self._step())
+            self._parent.send(self._scheduler.occupancy)
+            if self._scheduler.idle:
+                self._obey(self._parent.recv())
+            else:
+                self._parent.send(self._step())
 
     def _obey(self, message: Submit | Abort) -> None:
         if isinstance(message, Abort):
@@ -42,7 +47,8 @@ class Leader:
             return
         for request in message.requests:
             sampling = request.sampling
-            sequence = Sequence(request.id, list(request.prompt), wants_all_logits=sampling is None)
+            wants_all_logits = sampling is None or sampling.params.prompt_logprobs is not None
+            sequence = Sequence(request.id, list(request.prompt), wants_all_logits)
             sampler = Sampler(sampling.params, sampling.seed, request.prompt) if sampling else None
             self._jobs[request.id] = _Job(request, sequence, sampler)
             self._scheduler.add(sequence)
@@ -59,28 +65,41 @@ class Leader:
         if logits is not None:
             rows_of_each = logits.split_with_sizes([chunk.logit_rows for _, chunk in step])
             for (sequence, _), rows in zip(step, rows_of_each, strict=True):
-                if len(rows):
-                    results[sequence.id] = self._result(self._jobs[sequence.id], rows)
+                if len(rows) and (result := self._result(self._jobs[sequence.id], rows)):
+                    results[sequence.id] = result
         tokens = sum(len(chunk.token_ids) for _, chunk in step)
         return StepDone(tokens, prefilled, time.perf_counter() - began, results)
 
-    def _result(self, job: _Job, logits: Tensor) -> Result:
+    def _result(self, job: _Job, logits: Tensor) -> Result | None:
         sequence, sampling = job.sequence, job.request.sampling
-        if sampling is None or job.sampler is None:
-            if sequence.reported == len(sequence.tokens):
+        at_end = sequence.reported == len(sequence.tokens)
+        if sampling is None:
+            if at_end:
                 self._finish(sequence.id)
             return Logits(logits.float().cpu().numpy())
-        if not logits.isfinite().all():
+        # A NaN or an infinity shows in the extremes, which are quicker to find.
+        if not all(extreme.isfinite() for extreme in logits.aminmax()):
             self._finish(sequence.id)
             return Overflow()
 
-        token = job.sampler.sample(logits[0])
-        sequence.tokens.append(token)
+        following = sequence.tokens[sequence.reported - len(logits) + 1 : sequence.reported + 1]
+        count = sampling.params.prompt_logprobs or 0
+        job.prompt_scores += (score(row, token, count) for row, token in zip(logits, following, strict=False))
+        return self._next_token(job, sampling, logits[-1]) if at_end else None
+
+    def _next_token(self, job: _Job, sampling: Sampling, logits: Tensor) -> Token:
+        assert job.sampler is not None
+        tokens, token, own_score = job.sequence.tokens, None, None
+        if len(tokens) < sampling.max_length:
+            tokens.append(token := job.sampler.sample(logits))
+            if sampling.params.logprobs is not None:
+                own_score = score(logits, token, sampling.params.logprobs)
         reason: FinishReason | None = None
-        if token in sampling.end_tokens or len(sequence.tokens) == sampling.max_length:
+        if token in sampling.end_tokens or len(tokens) == sampling.max_length:
             reason = "stop" if token in sampling.end_tokens else "length"
-            self._finish(sequence.id)
-        return Token(token, reason)
+            self._finish(job.sequence.id)
+        prompt_scores, job.prompt_scores = job.prompt_scores, []
+        return Token(token, reason, own_score, prompt_scores, job.sequence.reused or 0)
 
     def _finish(self, request_id: int) -> None:
         if job := self._jobs.pop(request_id, None):

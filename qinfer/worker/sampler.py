@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..messages import Score
 from ..sampling_params import SamplingParams
 
 
@@ -17,7 +18,7 @@ class Sampler:
     def __init__(self, params: SamplingParams, seed: str, prompt: Sequence[int]) -> None:
         self._params = params
         self._random = random.Random(seed)
-        self._prompt_tokens = frozenset(prompt)
+        self._prompt_tokens = frozenset(prompt if params.repetition_penalty != 1 else ())
         self._answer_counts: Counter[int] = Counter()
 
     def sample(self, logits: Tensor) -> int:
@@ -31,7 +32,7 @@ class Sampler:
         return token
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """Apply penalties, temperature, top-k, top-p and min-p, in that order."""
+        """Apply biases, penalties, temperature, top-k, top-p and min-p, in that order."""
         params = self._params
         logits = self._penalized(logits)
         logits = (logits - logits.max()) / params.temperature
@@ -48,6 +49,8 @@ class Sampler:
     def _penalized(self, logits: Tensor) -> Tensor:
         params = self._params
         logits = logits.to(torch.float64, copy=True)
+        if params.logit_bias:
+            logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
         if params.repetition_penalty != 1:
             seen = torch.tensor(list(self._prompt_tokens.union(self._answer_counts)), device=logits.device)
             scores = logits[seen]
@@ -57,3 +60,11 @@ class Sampler:
             tokens, counts = torch.tensor(list(self._answer_counts.items()), device=logits.device).T
             logits[tokens] -= params.presence_penalty + params.frequency_penalty * counts.double()
         return logits
+
+
+def score(logits: Tensor, token: int, count: int) -> Score:
+    """By the model's own distribution, before any sampling setting."""
+    logprobs = logits.float().log_softmax(0)
+    own, (values, tokens) = logprobs[token], logprobs.topk(min(count, len(logprobs)))
+    top = list(zip(tokens.tolist(), values.tolist(), strict=True))
+    return Score(token, float(own), int((logprobs > own).sum()) + 1, top)

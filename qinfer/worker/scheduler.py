@@ -1,13 +1,27 @@
 """Which tokens run in the next step, and in which pages. It touches no tensor."""
 
+import hashlib
+from array import array
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..messages import Limits
-from ..paging import Window, furthest_stop, pages_for
+from qkernels import PAGE_TOKENS
+
+from ..loaders import Rope
+from ..messages import Limits, Occupancy
+from ..paging import Window, first_page, furthest_stop, pages_for
 from ..planning.activations import LOGIT_ROWS
 from .batch import Chunk
+from .pages import PagePool
+
+
+@dataclass(slots=True)
+class _Table:
+    """A sequence's pages in one pool, by position. Those before `first` have left the window, and are not its own."""
+
+    pages: list[int]
+    first: int
 
 
 @dataclass(slots=True, eq=False)
@@ -15,10 +29,17 @@ class Sequence:
     id: int
     tokens: list[int]
     wants_all_logits: bool = False
-    cached: int = 0  # tokens whose keys and values are in `pages`
-    reported: int = 0  # tokens whose logits have been asked for, if all are wanted
-    pages: dict[Window, list[int]] = field(default_factory=dict)
+    cached: int = 0  # tokens whose keys and values are in its pages
+    reported: int = 0  # the first position whose logits are still wanted
+    reused: int | None = None  # tokens of its prompt that it found in the cache
     rope_length: int = 0  # its length when it was first prefilled, or when it passed a switch of frequencies
+    tables: dict[Window, _Table] = field(default_factory=dict)
+    keys: list[bytes] = field(default_factory=list)  # of its full pages: each stands for all the tokens up to its end
+    awaited: bytes = b""  # the key of a page that it needs, and that another sequence is about to compute
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.cached
 
 
 class Scheduler:
@@ -27,42 +48,54 @@ class Scheduler:
     Any one sequence must fit in the cache, so the oldest always gets on.
     """
 
-    def __init__(self, limits: Limits, rope_switches: Collection[int]) -> None:
+    def __init__(self, limits: Limits, ropes: Collection[Rope]) -> None:
         self._limits = limits
-        self._rope_switches = rope_switches
-        # Stacks: pages are reused before new ones are touched, which keeps a CPU cache's resident memory low.
-        self._free_pages = {window: list(reversed(range(pages))) for window, pages in limits.pages.items()}
+        self._switches = {rope.long_after for rope in ropes if rope.long_after and rope.long_frequencies}
+        self._stretches = {rope.long_after for rope in ropes if rope.long_after and rope.growth is not None}
+        self._pools = {window: PagePool(pages) for window, pages in limits.pages.items()}
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
+        self._preemptions = 0
 
     @property
     def idle(self) -> bool:
         return not (self._waiting or self._running)
 
     @property
-    def free_pages(self) -> dict[Window, int]:
-        return {window: len(free) for window, free in self._free_pages.items()}
+    def occupancy(self) -> Occupancy:
+        pages, free = (sum(counts) for counts in zip(*((p.size, p.free) for p in self._pools.values()), strict=True))
+        return Occupancy(len(self._running), len(self._waiting), pages - free, pages, self._preemptions)
 
     def add(self, sequence: Sequence) -> None:
         sequence.rope_length = len(sequence.tokens)
+        sequence.reported = 0 if sequence.wants_all_logits else len(sequence.tokens) - 1
         self._waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self._running if sequence.pages else self._waiting).remove(sequence)
+        (self._running if sequence.tables else self._waiting).remove(sequence)
         self._release(sequence)
 
     def next_step(self) -> list[tuple[Sequence, Chunk]]:
-        """Return the chunks to run, shortest first, and count them as cached."""
+        """Return the chunks to run, shortest first, and count them as cached.
+
+        Decoding comes first. The oldest prompt gets half of what is left, and the rest goes to the shortest ones.
+        """
         self._grow_running()
         self._admit_waiting()
-        step, tokens_left, logit_rows_left = [], self._limits.step_tokens, LOGIT_ROWS
-        for sequence in self._running:
-            most = min(tokens_left, logit_rows_left) if sequence.wants_all_logits else tokens_left
+        tokens_left, spare_rows = self._limits.step_tokens, LOGIT_ROWS
+        oldest = next((sequence for sequence in self._running if sequence.pending > 1), None)
+        decoding = sum(sequence.pending == 1 for sequence in self._running)
+        set_aside = min(oldest.pending, max(tokens_left - decoding + 1, 0) // 2) if oldest else 0
+
+        step = []
+        for sequence in sorted(self._running, key=lambda sequence: sequence.pending):
+            set_aside *= sequence is not oldest
+            most = min(tokens_left - set_aside, sequence.reported - sequence.cached + 1 + spare_rows)
             if most:
                 chunk = self._take_chunk(sequence, most)
                 step.append((sequence, chunk))
                 tokens_left -= len(chunk.token_ids)
-                logit_rows_left -= chunk.logit_rows if sequence.wants_all_logits else 0
+                spare_rows -= max(chunk.logit_rows - 1, 0)
         return sorted(step, key=lambda entry: len(entry[1].token_ids))
 
     def _grow_running(self) -> None:
@@ -74,38 +107,101 @@ class Scheduler:
                 youngest = self._running.pop()
                 self._release(youngest)
                 self._waiting.appendleft(youngest)
+                self._preemptions += 1
 
     def _admit_waiting(self) -> None:
-        pending = sum(len(sequence.tokens) - sequence.cached for sequence in self._running)
-        while self._waiting and pending < self._limits.step_tokens and len(self._running) < self._limits.sequences:
-            if not self._reserve(self._waiting[0]):
-                return
-            self._running.append(self._waiting.popleft())
-            pending += len(self._running[-1].tokens)
+        """A sequence whose next page another one is about to compute waits for that, and lets others pass."""
+        if not self._waiting:
+            return
+        coming = {key for each in self._running for key in each.keys[each.cached // PAGE_TOKENS :]}
+        passed = []
+        while self._waiting and len(self._running) < self._limits.sequences:
+            sequence = self._waiting[0]
+            if sequence.awaited not in coming:
+                usable = self._usable_keys(sequence)
+                sequence.awaited = next(iter(usable[self._cached_pages(usable) :]), b"")
+            if sequence.awaited in coming:
+                passed.append(self._waiting.popleft())
+            elif self._reserve(sequence):
+                self._running.append(self._waiting.popleft())
+                coming.update(sequence.keys[sequence.cached // PAGE_TOKENS :])
+                sequence.reused = sequence.cached if sequence.reused is None else sequence.reused
+            else:
+                self._release(sequence)
+                break
+        self._waiting.extendleft(reversed(passed))
 
     def _take_chunk(self, sequence: Sequence, most: int) -> Chunk:
-        if any(sequence.rope_length <= switch < len(sequence.tokens) for switch in self._rope_switches):
-            # The cached keys were rotated by frequencies that no longer hold.
-            sequence.rope_length, sequence.cached = len(sequence.tokens), 0
         start = sequence.cached
-        stop = min(start + most, len(sequence.tokens), *(furthest_stop(start, w) for w in sequence.pages if w))
-        sequence.cached = stop
-        if sequence.wants_all_logits:
-            logit_rows = max(stop - sequence.reported, 0)
-            sequence.reported += logit_rows
-        else:
-            logit_rows = int(stop == len(sequence.tokens))
-        return Chunk(sequence.tokens[start:stop], start, sequence.pages, sequence.rope_length, logit_rows)
+        stop = min(start + most, len(sequence.tokens), *(furthest_stop(start, w) for w in self._pools if w))
+        logit_rows = max(stop - sequence.reported, 0)
+        sequence.cached, sequence.reported = stop, sequence.reported + logit_rows
+        for place in range(start // PAGE_TOKENS, stop // PAGE_TOKENS):
+            for window, table in sequence.tables.items():
+                self._pools[window].publish(table.pages[place], sequence.keys[place])
+        pages = {window: table.pages for window, table in sequence.tables.items()}
+        return Chunk(sequence.tokens[start:stop], start, pages, sequence.rope_length, logit_rows)
 
     def _reserve(self, sequence: Sequence) -> bool:
-        needed = {w: pages_for(len(sequence.tokens), w) - len(sequence.pages.get(w, ())) for w in self._free_pages}
-        if any(count > len(self._free_pages[window]) for window, count in needed.items()):
+        """Give it pages for all its tokens, or in a window's pool for as many as one step can take."""
+        self._update_keys(sequence)
+        if not sequence.tables:
+            self._reuse_prefix(sequence)
+        needed = {}
+        for window, table in sequence.tables.items():
+            first = first_page(sequence.cached, window)
+            self._pools[window].release(table.pages[table.first : first])
+            table.first = first
+            stop = min(pages_for(len(sequence.tokens)), first + pages_for(len(sequence.tokens), window))
+            needed[window] = stop - len(table.pages)
+        if any(count > self._pools[window].free for window, count in needed.items()):
             return False
         for window, count in needed.items():
-            sequence.pages.setdefault(window, []).extend(self._free_pages[window].pop() for _ in range(count))
+            sequence.tables[window].pages += (self._pools[window].take() for _ in range(count))
         return True
 
+    def _reuse_prefix(self, sequence: Sequence) -> None:
+        count = self._cached_pages(self._usable_keys(sequence))
+        sequence.cached = count * PAGE_TOKENS
+        for window, pool in self._pools.items():
+            first = first_page(sequence.cached, window)
+            sequence.tables[window] = _Table([0] * first + list(map(pool.share, sequence.keys[first:count])), first)
+
+    def _usable_keys(self, sequence: Sequence) -> list[bytes]:
+        """Positions whose logits are wanted have to run."""
+        self._update_keys(sequence)
+        return sequence.keys[: sequence.reported // PAGE_TOKENS]
+
+    def _cached_pages(self, keys: list[bytes]) -> int:
+        """The most pages after which a sequence can go on: every pool must have those that its window still sees."""
+        longest, last_missing = 0, dict.fromkeys(self._pools, -1)
+        for place, key in enumerate(keys):
+            last_missing |= {window: place for window, pool in self._pools.items() if key not in pool}
+            if all(at < first_page((place + 1) * PAGE_TOKENS, window) for window, at in last_missing.items()):
+                longest = place + 1
+            elif last_missing.get(None, -1) >= 0:
+                break
+        return longest
+
+    def _update_keys(self, sequence: Sequence) -> None:
+        tokens, keys = sequence.tokens, sequence.keys
+        if any(sequence.rope_length <= switch < len(tokens) for switch in self._switches):
+            # The cached keys were rotated by frequencies that no longer hold.
+            self._release(sequence)
+            sequence.rope_length = len(tokens)
+            keys.clear()
+        for start in range(len(keys) * PAGE_TOKENS, len(tokens) - PAGE_TOKENS + 1, PAGE_TOKENS):
+            before = keys[-1] if keys else self._rope_regime(sequence.rope_length)
+            # A hash that nobody can make collide, since the sequences may be those of different people.
+            keys.append(hashlib.sha256(before + array("q", tokens[start : start + PAGE_TOKENS]).tobytes()).digest())
+
+    def _rope_regime(self, length: int) -> bytes:
+        """Equal for sequences that rotate their keys alike."""
+        regime = [length > switch for switch in self._switches], [max(length, start) for start in self._stretches]
+        return hashlib.sha256(repr(regime).encode()).digest()
+
     def _release(self, sequence: Sequence) -> None:
-        for window, pages in sequence.pages.items():
-            self._free_pages[window] += reversed(pages)
-        sequence.pages, sequence.cached = {}, 0
+        # The end of a sequence is of use to the fewest others, so it is given up first.
+        for window, table in sequence.tables.items():
+            self._pools[window].release(reversed(table.pages[table.first :]))
+        sequence.tables, sequence.cached = {}, 0

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from qinfer import SamplingParams
 from qinfer.completion import Completion
+from qinfer.messages import Token
 from qinfer.tokenizer import Tokenizer
 
 TEXTS = st.text("ab fox.é日🙂\n", min_size=1, max_size=20)
@@ -32,10 +33,10 @@ def tokenizer(request, tiny, tmp_path_factory):
 
 
 def stream(tokenizer, prompt, tokens, **params):
-    completion, pieces = Completion(0, prompt, SamplingParams(**params), tokenizer), []
+    completion, pieces = Completion(0, prompt, SamplingParams(**params), tokenizer, 999), []
     for count, token in enumerate(tokens, 1):
         if not completion.output.finish_reason:
-            pieces.append(completion.add(token, "length" if count == len(tokens) else None))
+            pieces.append(completion.add(Token(token, "length" if count == len(tokens) else None)))
     assert "".join(pieces) == completion.output.text
     return pieces, completion.output
 

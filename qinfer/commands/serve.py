@@ -1,0 +1,62 @@
+"""`qinfer serve`: its flags."""
+
+import logging
+from typing import Any
+
+import click
+
+from .shared import given_options, ignored_flags, ignored_options, model_options
+
+_KOBOLD = "--launch-kobold-api"
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="0.0.0.0 is every interface.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8000, metavar="N", help="0 picks a free one.  [default: 8000]"
+)
+@click.option("--api-key", "--api-keys", metavar="KEY", help="What clients must send.  [default: $QINFER_API_KEY]")
+@click.option("--served-model-name", metavar="NAME", help="What clients call the model.  [default: MODEL]")
+@click.option("--chat-template", metavar="FILE", help="A Jinja template in place of the model's.")
+@click.option(
+    "--max-queued-seqs",
+    type=click.IntRange(1),
+    default=2048,
+    metavar="N",
+    help="The most answers that run or wait; beyond it, a 429.  [default: 2048]",
+)
+@click.option("--seed", type=int, metavar="S", help="For requests that have no seed.")
+@model_options
+@ignored_options(
+    f"{_KOBOLD} --disable-log-stats --disable-log-requests --disable-custom-all-reduce --worker-use-ray "
+    "--enable-prefix-caching --enable-chunked-prefill",
+    with_values="--block-size --max-paddings --swap-space --max-context-len-to-capture --max-seq-len-to-capture "
+    "--distributed-executor-backend --tokenizer-mode --uvicorn-log-level",
+)
+def serve(
+    host: str,
+    port: int,
+    api_key: str | None,
+    served_model_name: str | None,
+    chat_template: str | None,
+    max_queued_seqs: int,
+    **flags: Any,
+) -> None:
+    """Serve OpenAI's API.
+
+    MODEL is a Hub name or a folder; the default is HuggingFaceTB/SmolLM2-135M-Instruct. The command lines of vLLM and
+    Aphrodite work too. SIGTERM lets open requests finish.
+    """
+    from ..server.serving import serve
+    from ..server.settings import ServerSettings, find_api_key, read_chat_template
+
+    given, log = given_options(flags), logging.getLogger("qinfer")
+    template = None if chat_template is None else read_chat_template(chat_template)
+    name = served_model_name or given["model"]
+    settings = ServerSettings(host, port, name, template, max_queued_seqs, find_api_key(api_key))
+    if ignored := [flag for flag in ignored_flags() if flag != _KOBOLD]:
+        log.warning(f"These flags have no meaning here, and are ignored: {', '.join(ignored)}.")
+    if _KOBOLD in ignored_flags():
+        log.warning(f"{_KOBOLD}: the Kobold routes are not offered. Use a client's OpenAI-compatible mode.")
+    serve(given, settings)

@@ -1,0 +1,1 @@
+"""`qinfer serve`: an OpenAI-compatible server over the same engine as `LLM`."""

@@ -1,0 +1,29 @@
+"""Errors in OpenAI's shape."""
+
+import json
+from typing import Any
+
+from fastapi import Response
+
+_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _KINDS.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def response(self) -> Response:
+        return json_response(self.body, self.status, _HEADERS.get(self.status))
+
+
+def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """In ASCII, since a request's own text may hold half a character, which UTF-8 cannot."""
+    return Response(json.dumps(body, separators=(",", ":")), status, headers, media_type="application/json")

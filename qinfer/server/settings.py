@@ -1,0 +1,58 @@
+"""The server's own settings, checked before anything loads."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..loaders import QinferError, first_line
+from ..text_input import decode_text
+
+# vLLM's and Aphrodite's too, so that a server that is moved over does not lose its lock.
+_KEY_VARIABLES = ("QINFER_API_KEY", "VLLM_API_KEY", "APHRODITE_API_KEY")
+
+
+@dataclass(frozen=True, slots=True)
+class ServerSettings:
+    host: str
+    port: int
+    model_name: str
+    chat_template: str | None
+    most_sequences: int  # running or waiting
+    api_key: str | None = field(repr=False)
+
+
+def find_api_key(given: str | None) -> str | None:
+    if given is None:
+        return next(filter(None, (os.environ.get(name, "").strip() for name in _KEY_VARIABLES)), None)
+    if not given.strip():
+        raise QinferError("--api-key is empty. Give a key, or leave the flag out.")
+    return given.strip()
+
+
+def read_chat_template(given: str) -> str:
+    """A file, or as in vLLM the template itself."""
+    try:
+        template = decode_text(Path(given).expanduser().read_bytes(), given)
+    except OSError as error:
+        if "{{" not in given and "{%" not in given:
+            raise QinferError(f"Cannot read --chat-template {given}: {error.strerror}. Give a Jinja file.") from None
+        template, given = given, "--chat-template"
+    with suppress(ValueError, TypeError, KeyError, RecursionError):  # a tokenizer_config.json or chat_template.json
+        template = json.loads(template)["chat_template"]
+    if not isinstance(template, str) or "messages" not in template:
+        raise QinferError(f"{given} is no chat template: it makes no use of `messages`. Give a Jinja template.")
+    _check_syntax(template, given)
+    return template
+
+
+def _check_syntax(template: str, source: str) -> None:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        render_jinja_template([], chat_template=template)
+    # Compiling a template may fail in any way.
+    except Exception as error:
+        line = f" in line {number}" if (number := getattr(error, "lineno", None)) else ""
+        raise QinferError(f"{source} is not valid Jinja{line} ({first_line(error)}). Correct it.") from None
