@@ -4,6 +4,7 @@ from .calibration_store import CalibrationStore
 from .cuts import RankCuts, WeightTypes, cut_model
 from .errors import QinferError, first_line
 from .families import Experts, Norm, Part
+from .files import user_path
 from .formats import Scheme
 from .formats.plain import SCALE_DTYPE
 from .generation import GenerationDefaults, read_generation_defaults
@@ -52,4 +53,5 @@ __all__ = [
     "read_json",
     "read_spec",
     "sketch_model",
+    "user_path",
 ]

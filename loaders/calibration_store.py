@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qkernels import QuantizedWeight
 
+from .converted import CheckedFile
 from .families import Norm, Part
 from .formats import Native, NativeMatrix, Scheme, StoredMatrix
 from .formats.native import blanks_of, tensors_of
@@ -80,7 +81,7 @@ class CalibrationStore:
             first += len(stored.rows)
 
     def end_layer(self, layer: int) -> None:
-        flush_to_disk(self._files[layer].path)
+        _seal(self._files[layer].path)
 
     def save_streams(self, finished_layers: int, streams: Sequence[Tensor]) -> None:
         """Record that so many layers are done, with the inputs of the next."""
@@ -91,21 +92,39 @@ class CalibrationStore:
         file.create()
         for at, stream in enumerate(streams):
             write_rows(file.tensors[str(at)], stream)
-        flush_to_disk(file.path)
-        file.path.rename(path)
-        for stale in set(earlier) - {path}:
+        _seal(file.path.rename(path))
+        for stale in set(earlier) - {path, _seal_of(path)}:
             stale.unlink()
 
     def load_streams(self, finished_layers: int) -> list[Tensor]:
         return [tensor.read() for tensor in read_safetensors_header(self._streams_path(finished_layers))]
 
     def finished_layers(self) -> int:
-        intact = [file.path.exists() and file.path.stat().st_size == file.nbytes for file in self._files]
-        whole = [*intact, False].index(False)
-        return next((count for count in range(whole, 0, -1) if self._streams_path(count).exists()), 0)
+        """After a crash, a file of the right size may still not have reached the disk."""
+        for count in range(len(self._files), 0, -1):
+            if all(map(_is_sealed, [self._streams_path(count), *(file.path for file in self._files[:count])])):
+                return count
+        return 0
 
     def _streams_path(self, finished_layers: int) -> Path:
         return self.folder / f"streams-{finished_layers}.safetensors"
+
+
+def _seal(path: Path) -> None:
+    flush_to_disk(path)
+    _seal_of(path).write_text(CheckedFile.of(path, None).checksum)
+    flush_to_disk(_seal_of(path))
+
+
+def _is_sealed(path: Path) -> bool:
+    try:
+        return _seal_of(path).read_bytes() == CheckedFile.of(path, None).checksum.encode()
+    except OSError:
+        return False
+
+
+def _seal_of(path: Path) -> Path:
+    return path.with_suffix(".xxh128")
 
 
 def _read(matrix: StoredMatrix, rows: range, device: torch.device) -> Tensor:

@@ -1,6 +1,7 @@
 """Which of the files in a folder or a Hub repository hold the model, and what to say if none does."""
 
 import fnmatch
+import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -24,6 +25,11 @@ _OTHER_FORMATS = {
 
 class NoWeightsError(QinferError):
     """A plan can do without them."""
+
+
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """With ~ expanded. One that names no user stays as it is, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
 def weight_files(model: str, present: Collection[str], fetch: Callable[[str], Path]) -> dict[str, set[str] | None]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from .checkpoint import Headers
 from .converted import MANIFEST, read_manifest
 from .errors import QinferError, first_line
-from .files import no_model, weight_files
+from .files import no_model, user_path, weight_files
 from .formats import SETTINGS_FILES
 from .stored import StoredTensor
 
@@ -92,7 +92,7 @@ class ModelSource:
 
 
 def find_model(model: str, revision: str | None = None, cache_dir: str | None = None) -> ModelSource:
-    path = Path(model).expanduser()
+    path = user_path(model)
     try:
         is_folder, is_file = bool(model) and path.is_dir(), path.is_file()
     except OSError as error:

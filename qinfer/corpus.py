@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import logging
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ Document = str | list[dict[str, Any]] | list[int]
 
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _DOCUMENT_KEYS = ("text", "content", "messages", "conversations", "input_ids")
+_GIVE_A_KEY = 'Give each record a "text", "messages" or "input_ids".'
 _GZIP_MARK = b"\x1f\x8b"
 _SEPARATOR = "\n\n"
 # Hardly any text has more, so this many are enough to cut a number of tokens from.
@@ -27,7 +29,7 @@ class Corpus:
         self.path = path
         text = _read_text(path)
         records = _records(path, text)
-        documents = [text] if records is None else [_document(record, where) for where, record in records]
+        documents = [text] if records is None else [_document(record, where) for where, record in _unwrapped(records)]
         self._documents = [each for each in documents if (each.strip() if isinstance(each, str) else each)]
         if not self._documents:
             raise QinferError(f"{path} holds no text. Give a file of plain text or JSON lines.")
@@ -63,7 +65,10 @@ class Corpus:
                 f"The model has no tokenizer, and {self.path} is text. Copy the model's tokenizer.json into its "
                 'folder, or give JSON lines such as {"input_ids": [1, 5, 9]}.'
             )
-        return _SEPARATOR.join(_as_text(each, tokenizer) for each in self._documents)
+        try:
+            return _SEPARATOR.join(_as_text(each, tokenizer) for each in self._documents)
+        except QinferError as error:
+            raise QinferError(f"In a chat of {self.path}: {error}") from None
 
     def _windows(self, content: str | list[int], tokenizer: Tokenizer | None, length: int) -> list[list[int]]:
         """Each window of text begins as a prompt does: many models cannot do without their first token."""
@@ -73,7 +78,7 @@ class Corpus:
             opening, content = tokenizer.opening_tokens, tokenizer.encode(content, add_special_tokens=False)
         if len(opening) + len(content) < 2:
             raise QinferError(f"{self.path} has fewer than two tokens. Give a longer text.")
-        step = length - len(opening)
+        step = max(length - len(opening), 1)
         return [opening + content[at : at + step] for at in range(0, max(len(content) - step + 1, 1), step)]
 
 
@@ -105,7 +110,9 @@ def _records(path: Path, text: str) -> list[tuple[str, Any]] | None:
                 records.append((f"Line {line} of {path}", value))
     except (ValueError, RecursionError) as error:
         # Prose may begin with "[1]", and code with a brace. Two objects in a row are no accident.
-        if not named_json and sum(isinstance(value, dict) for _, value in records) < 2:
+        if not named_json and (objects := sum(isinstance(value, dict) for _, value in records)) < 2:
+            if objects:
+                logging.getLogger("qinfer").warning(f"{path} is not valid JSON ({error}), so it is read as plain text.")
             return None
         raise QinferError(f"{path} is not valid JSON ({error}). Correct it, or give plain text in a .txt.") from None
     return records
@@ -123,20 +130,46 @@ def _json_values(text: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
+def _unwrapped(records: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """A whole data set may be one object, such as {"version": "2.0", "data": [...]}."""
+    if len(records) == 1 and isinstance(whole := records[0][1], dict) and not _known_fields(whole):
+        lists = {
+            key: each for key, each in whole.items() if isinstance(each, list) and not (_is_ids(each) or _is_chat(each))
+        }
+        if len(lists) == 1:
+            [(key, listed)] = lists.items()
+            return [(f'{records[0][0]}, record {at} of "{key}",', each) for at, each in enumerate(listed, 1)]
+    return records
+
+
+def _known_fields(record: dict[str, Any]) -> list[Any]:
+    fields = {key.strip().lower(): each for key, each in record.items()}
+    return [fields[key] for key in _DOCUMENT_KEYS if key in fields]
+
+
+def _unknown_record(record: dict[str, Any], where: str) -> Document | None:
+    """A chat under any name, or else the strings: an instruction and its answer, say. They must not be mere labels."""
+    nested = {key: each for key, each in record.items() if each and isinstance(each, list | dict)}
+    if chats := [each for each in nested.values() if isinstance(each, list) and _is_chat(each)]:
+        return chats[0]
+    text = _SEPARATOR.join(each for each in record.values() if isinstance(each, str) and each)
+    for key, each in nested.items():
+        if len(str(each)) > len(text):
+            raise QinferError(f'{where} has its content in "{key:.80}", which qinfer does not read. {_GIVE_A_KEY}')
+    return text or None
+
+
 def _document(record: Any, where: str) -> Document:
     value = record
     if isinstance(record, dict):
-        fields = {key.strip().lower(): each for key, each in record.items()}
-        if known := [fields[key] for key in _DOCUMENT_KEYS if key in fields]:
-            value = next(filter(None, known), "")
-        else:  # an instruction and its answer, say
-            value = _SEPARATOR.join(each for each in record.values() if isinstance(each, str) and each) or None
+        known = _known_fields(record)
+        value = next(filter(None, known), "") if known else _unknown_record(record, where)
     if isinstance(value, str):
         # JSON can hold half a character, which a tokenizer cannot.
         return value.encode(errors="replace").decode()
     if isinstance(value, list) and (_is_ids(value) or _is_chat(value)):
         return value
-    raise QinferError(f'{where} holds no text. Give each record a "text", "messages" or "input_ids".')
+    raise QinferError(f"{where} holds no text. {_GIVE_A_KEY}")
 
 
 def _is_ids(values: Sequence[Any]) -> bool:
@@ -144,7 +177,7 @@ def _is_ids(values: Sequence[Any]) -> bool:
 
 
 def _is_chat(values: Sequence[Any]) -> bool:
-    turns = ({"role", "content"}, {"from", "value"})  # OpenAI's and ShareGPT's
+    turns = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})  # OpenAI's and ShareGPT's
     return all(isinstance(each, dict) and any(keys <= each.keys() for keys in turns) for each in values)
 
 
@@ -153,7 +186,9 @@ def _as_text(document: Any, tokenizer: Tokenizer) -> str:
         return document
     roles = {"human": "user", "gpt": "assistant"}
     chat = [
-        turn if "role" in turn else {"role": roles.get(str(turn["from"]), turn["from"]), "content": turn["value"]}
+        {"content": ""} | turn
+        if "role" in turn
+        else {"role": roles.get(str(turn["from"]), turn["from"]), "content": turn["value"]}
         for turn in document
     ]
     if tokenizer.has_chat_template:

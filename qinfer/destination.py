@@ -1,5 +1,6 @@
 """The folder that `convert` makes. It is built beside its place and then renamed, so it appears whole or not at all."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .loaders import QinferError, flush_to_disk
+from .loaders import QinferError, flush_to_disk, user_path
 
 _MOST_LINKS = 40
 
@@ -18,7 +19,7 @@ class Destination:
             raise QinferError("OUT is empty. Give the name of a new folder.")
         self._name, self._force = out, force
         # Through a link, the folder that it leads to is replaced, and the link stays good.
-        self.path = Path(os.path.realpath(Path(out).expanduser()))
+        self.path = Path(os.path.realpath(user_path(out)))
         self._partial = self.path.parent / f"{self.path.name}.qinfer-partial"
         self.result = self._partial / "result"
         self.calibration = self._partial / "calibration"
@@ -30,7 +31,7 @@ class Destination:
         if source:
             if _is_within(self.path, source):
                 raise QinferError(f"{self._name} is the model's own folder, or inside it. Choose another OUT.")
-            inputs += [source, *source.iterdir()]
+            inputs += [source, *filter(Path.is_symlink, source.rglob("*"))]
         for step in (step for each in inputs for step in _steps_to(each)):
             if _is_within(step, self.path) or _is_within(step, self._partial):
                 raise QinferError(f"Writing {self._name} would destroy {step}, which is an input. Choose another OUT.")
@@ -60,12 +61,22 @@ class Destination:
                         with suppress(OSError):
                             folder.rmdir()
         except OSError as error:
-            raise QinferError(
-                f"Cannot write {self._name}: {error.strerror}. Nothing was changed. Make room, or choose another OUT."
-            ) from None
+            way_out = "Make room, or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose"
+            raise QinferError(f"Cannot write {self._name}: {error.strerror}. {way_out} another OUT.") from None
 
     def _check_free(self) -> None:
-        if not self._force and self.path.exists():
+        if not self.path.exists():
+            return
+        held = list(self.path.iterdir()) if self.path.is_dir() and not (self.path / "config.json").exists() else []
+        inside = f"Name a new folder, such as {Path(self._name) / 'converted'}"
+        # `convert MODEL ~/models` is an easy slip.
+        if any(each.is_dir() and any(each.iterdir()) for each in held):
+            raise QinferError(f"{self._name} exists already, and is no model but a folder of folders. {inside}.")
+        if held and not self._force:
+            raise QinferError(
+                f"{self._name} exists already, and is no model. {inside}; --force would delete its files."
+            )
+        if not self._force:
             raise QinferError(f"{self._name} exists already. Choose another OUT, or replace it with --force.")
 
     @contextmanager

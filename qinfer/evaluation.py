@@ -76,7 +76,8 @@ def evaluate(
     context = options.max_model_len or model.spec.max_context
     if window and window > context:
         raise QinferError(f"The context holds {context} tokens, not a window of {window}. Lower --window.")
-    length = window or min(DEFAULT_WINDOW, context)
+    if (length := window or min(DEFAULT_WINDOW, context)) < 2:
+        raise QinferError("A context of one token predicts nothing. Raise --max-model-len.")
     windows = corpus.first_windows(Tokenizer.of(model.folder), length, count)
     check_token_ids([token for each in windows for token in each], model.spec)
     if count and len(windows) < count:
@@ -85,6 +86,8 @@ def evaluate(
     chosen = set_up(model, options).budget.options if options.quantization == "auto" else options
     is_own_reference = against is None and _is_unquantized(model, chosen)
     reference = None if is_own_reference else _reference(model, options, against)
+    if reference and reference.budget.context < len(windows[0]):
+        raise QinferError(f"The reference has a context of {reference.budget.context} tokens. Lower --window to that.")
     if reference and against and (theirs := Tokenizer.of(reference.model.folder)):
         _check_same_tokens(corpus.first_windows(theirs, length, 1)[0], windows[0], against)
     with prepared(options, model) as setup:

@@ -61,6 +61,7 @@ class Forecast:
     model_context: int
     gpu_memory_utilization: float
     ranks: list[RankForecast]
+    idle_gpus: int
     decode_tokens_per_s: float | None
     decode_tokens_per_s_at_context: float | None
     decode_tokens_per_s_without_offload: float | None
@@ -80,6 +81,10 @@ def forecast(options: Options, cards: str | None) -> Forecast:
         options = replace(options, width=max(len(machine.gpus) // options.stages, 1), chose_width=True)
 
     budget = budget_for(sizer, options, [machine])
+    # A shorter context may have been given faster shares than the longest would get.
+    roomiest = (
+        budget_for(sizer, replace(budget.options, max_model_len=None), [machine]) if options.max_model_len else budget
+    )
     host_bandwidth = None if machine.gpus else measure_host_bandwidth()
     return Forecast(
         model=options.model,
@@ -89,10 +94,11 @@ def forecast(options: Options, cards: str | None) -> Forecast:
         tp=budget.options.width,
         pp=options.stages,
         context=budget.context,
-        max_context=budget.longest_context,
+        max_context=roomiest.longest_context,
         model_context=budget.spec.max_context,
         gpu_memory_utilization=options.gpu_memory_utilization,
         ranks=list(_ranks(budget)),
+        idle_gpus=max(len(machine.gpus) - len(budget.plans), 0),
         decode_tokens_per_s=decode_bound(budget, 0, host_bandwidth),
         decode_tokens_per_s_at_context=decode_bound(budget, budget.context, host_bandwidth),
         decode_tokens_per_s_without_offload=decode_bound(budget, 0, host_bandwidth, with_offload=False),
@@ -135,7 +141,7 @@ def _run_line(budget: Budget) -> str:
     flags = {
         "--quant": None if options.quantization == "none" else options.quantization,
         **options.gptq.flags,
-        "--tp": options.width if options.width != max(len(budget.plans[0].model.shards), 1) else None,
+        "--tp": options.width if max(options.width, len(budget.plans[0].model.shards)) > 1 else None,
         "--pp": options.stages if options.stages > 1 else None,
         "--tensor-split": ",".join(map(_spelled, options.tensor_split)) or None,
     }

@@ -12,7 +12,7 @@ import torch
 from qkernels import BackendName, CacheKind
 
 from .checks import choice, number, refuse, whole_number
-from .loaders import QinferError
+from .loaders import QinferError, user_path
 
 GIB = 1 << 30
 _MOST_RANKS = 1024
@@ -132,7 +132,7 @@ def parse_options(
     gptq = GptqOptions(
         bits=optional("--bits", bits, 4),
         group_size=-1 if group_size == -1 else optional("--group-size (or -1 for whole rows)", group_size, 1),
-        calibration=None if calibration is None else Path(calibration).expanduser(),
+        calibration=None if calibration is None else user_path(calibration),
         calibration_tokens=optional("--calibration-tokens", calibration_tokens, 2),
     )
     implied_quantization = choice("The load format", load_format, _LOAD_FORMATS)
@@ -147,7 +147,7 @@ def parse_options(
         chose_width=width is not None,
         stages=stages,
         tensor_split=shares,
-        cpu_offload_gb=number("--cpu-offload-gb", cpu_offload_gb, 0, GIB),
+        cpu_offload_gb=number("--cpu-offload-gb", cpu_offload_gb, 0),
         kv_cache=choice("The KV cache type", kv_cache_dtype, _CACHES),
         dtype=choice("The dtype", dtype, _DTYPES),
         backend=choice("The backend", backend, _BACKENDS),

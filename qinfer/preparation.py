@@ -44,6 +44,10 @@ def prepared(options: Options, model: StoredModel | None = None, cohort: Cohort 
     setup = set_up(model, options, machines)
     if cohort:
         cohort.agree_on(setup.budget)
+    if options.cpu_offload_gb and not any(plan.offload.host_bytes for plan in setup.budget.plans):
+        _log.warning(
+            "Nothing is offloaded: --cpu-offload-gb must hold an embedding that is not the head, or two layers."
+        )
     if options.quantization == "auto" and model.spec.format is None:
         _log.warning(f"--quant auto picks {setup.budget.options.quantization}, the best quality that fits.")
     if not needs_calibration(model.spec, options):

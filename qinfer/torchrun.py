@@ -9,6 +9,9 @@ import json
 import logging
 import os
 import queue
+import select
+import signal
+import socket
 import sys
 import threading
 import time
@@ -36,6 +39,7 @@ _log = logging.getLogger("qinfer")
 _POLL_S = 0.1
 # A rank that has given no sign for this long has died, or its machine has.
 _SILENCE_S = 60
+_FIRST_SIGN_S = 120
 _FAREWELL_S = 5
 _JOINING = timedelta(minutes=10)
 _REPLIES: dict[str, Callable[..., object]] = {kind.__name__: kind for kind in (Loaded, Ready, Failed)}
@@ -62,7 +66,13 @@ class Cohort:
         reuse_freed_memory()
         if self.rank:
             _log.setLevel(logging.ERROR)
-        threading.Thread(target=self._watch, name="qinfer-watch", daemon=True).start()
+        # The main thread may be stuck in a collective, where no handler runs. So the watching thread is told instead.
+        signals, self._signalled = socket.socketpair()
+        self._signalled.setblocking(False)
+        signal.set_wakeup_fd(self._signalled.fileno(), warn_on_full_buffer=False)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        threading.Thread(target=self._watch, args=[signals], name="qinfer-watch", daemon=True).start()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> NoReturn:
@@ -90,15 +100,17 @@ class Cohort:
         return [_machine(each) for each in self._exchange("machine", own) if each]
 
     def agree_on(self, budget: Budget) -> None:
+        """The norms tell two models of one shape apart, and every rank can read them quickly."""
+        model, spec = budget.plans[0].model, budget.spec
         ranks = [(plan.shard, plan.types, plan.caches, plan.weight_bytes) for plan in budget.plans]
-        layers = [(layer.window, layer.experts) for layer in budget.spec.layers]
-        digests = self._exchange(
-            "plan", xxhash.xxh3_64_hexdigest(repr((ranks, layers, budget.placement.backend)).encode())
-        )
+        numbers = [value for name in spec.__slots__ if isinstance(value := getattr(spec, name), int | float | str)]
+        norms = [each.read().tolist() for each in (model.norm(0, "before_attention"), model.final_norm())]
+        own = repr((ranks, numbers, spec.layers, norms, budget.placement.backend))
+        digests = self._exchange("plan", xxhash.xxh3_64_hexdigest(own.encode()))
         if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
             raise QinferError(
-                f"Rank {others[0]} has made another plan than rank 0. Give every machine the same model, flags and "
-                "version of qinfer."
+                f"Rank {others[0]} has another model or another plan than rank 0. Give every machine the same "
+                "model, flags and version of qinfer."
             )
         os.environ["TRITON_INTERPRET"] = str(int(budget.placement.interpreted))
 
@@ -130,19 +142,21 @@ class Cohort:
         self.put(f"{topic}/{self.rank}", own)
         return [self.take(f"{topic}/{rank}") for rank in range(self._size)]
 
-    def _watch(self) -> None:
-        """Each rank listens for the end, and to its neighbour's pulse."""
-        neighbour, pulse, changed = (self.rank + 1) % self._size, 0, time.monotonic()
+    def _watch(self, signals: socket.socket) -> None:
+        """Each rank listens for the end, for signals, and to its neighbour's pulse."""
+        neighbour, pulse, deadline = (self.rank + 1) % self._size, 0, time.monotonic() + _FIRST_SIGN_S
         cause = "The first machine's torchrun has gone. See its output."
         with suppress(RuntimeError):
             while not self._store.check(["end"]):
                 self._store.add(f"pulse/{self.rank}", 1)
-                if (latest := self._store.add(f"pulse/{neighbour}", 0)) != pulse or not latest:
-                    pulse, changed = latest, time.monotonic()
-                if time.monotonic() > changed + _SILENCE_S:
-                    cause = f"Rank {neighbour} has stopped answering. See the output of its machine."
+                if (latest := self._store.add(f"pulse/{neighbour}", 0)) != pulse:
+                    pulse, deadline = latest, time.monotonic() + _SILENCE_S
+                if time.monotonic() > deadline:
+                    cause = f"Rank {neighbour} has {'stopped' if pulse else 'not started'}. See its machine's output."
                     break
-                time.sleep(2 * _POLL_S)
+                if select.select([signals], [], [], 2 * _POLL_S)[0]:
+                    cause = "Interrupted, or stopped by torchrun because another rank of this machine has ended."
+                    break
         self._end(cause)
 
     def _end(self, cause: str) -> NoReturn:
@@ -160,6 +174,12 @@ class Cohort:
             while self._store.add("leaving", 0) < self._size and time.monotonic() < deadline:
                 time.sleep(_POLL_S)
         os._exit(bool(cause))
+
+
+def fail_together(cause: str) -> NoReturn:
+    """For an error before the ranks have met, which the other machines would wait for in vain."""
+    with Cohort():
+        raise QinferError(cause)
 
 
 class JoinedPool:

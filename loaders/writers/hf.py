@@ -1,5 +1,6 @@
 """An ordinary Hugging Face checkpoint, under the names that the family's own checkpoints have."""
 
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -100,6 +101,8 @@ class HfWriter:
         if len(kinds := {module.layout.kind for module in quantized}) > 1:
             cannot_export(f"it mixes {' and '.join(sorted(kinds))} matrices")
         if kinds == {"nf4"}:
+            if any(layer.experts for layer in self._model.spec.layers):
+                logging.getLogger("qinfer").warning("transformers cannot open experts in NF4. It can in --quant fp8.")
             return BitsandbytesEncoding(self._model.dtype)
         if kinds == {"fp8"}:
             return Fp8Encoding(quantized)

@@ -42,8 +42,10 @@ def write_text_files(model: StoredModel, folder: Path, config_additions: Mapping
     write_json(written[0], config | {"tie_word_embeddings": model.head is None, **config_additions})
     for source in filter(Path.exists, map(model.folder.joinpath, TEXT_FILES)):
         written.append(folder / source.name)
-        if source.suffix == ".json" and not is_bare_utf8(source):
-            write_json(written[-1], read_json(source))
+        # Parsed in any case, or a damaged file would get a checksum that vouches for it.
+        content = read_json(source) if source.suffix == ".json" else None
+        if content is not None and not is_bare_utf8(source):
+            write_json(written[-1], content)
         else:
             shutil.copyfile(source, written[-1])
     return written

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 import click
@@ -65,5 +66,11 @@ def _set_up_output() -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
+    if status == click.UsageError.exit_code and "TORCHELASTIC_RUN_ID" in os.environ:
+        from ..loaders import QinferError
+        from ..torchrun import fail_together
+
+        with suppress(QinferError):
+            fail_together(message)
     print("qinfer: error:", " ".join(message.splitlines()), file=sys.stderr)
     sys.exit(status)

@@ -17,6 +17,7 @@ _NOT_STORED = {
     "pipeline_parallel_size": "--pp",
     "cpu_offload_gb": "--cpu-offload-gb",
 }
+_CUTS = {"tensor_parallel_size": "--tp", "tensor_split": "--tensor-split"}
 
 
 @click.command()
@@ -35,8 +36,8 @@ _NOT_STORED = {
 def convert(out: str | None, output_format: str, force: bool, **flags: Any) -> None:
     """Quantize and split a model once, so that it loads quickly.
 
-    MODEL is a Hub name or a folder, and OUT a new folder. This needs little memory and no GPU. The result runs with no
-    flags, and at any other --tp too. An interrupted GPTQ calibration resumes when the command is run again.
+    MODEL is a Hub name or a folder, and OUT a new folder. It never holds the model, and needs no GPU. The result runs
+    with no flags, and at any other --tp too. An interrupted GPTQ calibration resumes when the command is run again.
     """
     if out is None and flags["model_option"]:
         out, flags["model"] = flags["model"], None
@@ -48,7 +49,10 @@ def convert(out: str | None, output_format: str, force: bool, **flags: Any) -> N
     from ..options import parse_options
 
     options = parse_options(**given_options(flags))
-    if ignored := [flag for name, flag in _NOT_STORED.items() if flags[name] not in (None, "auto")]:
+    unused = _NOT_STORED | (_CUTS if output_format == "hf" else {})
+    if options.stages > 1:
+        unused["tensor_split"] = "--tensor-split"
+    if ignored := [flag for name, flag in unused.items() if flags[name] not in (None, "auto")]:
         logging.getLogger("qinfer").warning(f"OUT does not record {' or '.join(ignored)}. Give that when you run it.")
     reuse_freed_memory()
     nbytes = convert(options, out, output_format == "hf", force)

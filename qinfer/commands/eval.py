@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any
 
 import click
@@ -27,9 +26,10 @@ def evaluate(
     It uses the kernels and the cache of `qinfer run`, and holds one model at a time.
     """
     from ..evaluation import evaluate
+    from ..loaders import user_path
     from ..options import parse_options
 
-    quality = evaluate(parse_options(**given_options(flags)), Path(text).expanduser(), against, window, windows)
+    quality = evaluate(parse_options(**given_options(flags)), user_path(text), against, window, windows)
     if as_json:
         print(json.dumps(dataclasses.asdict(quality)))
         return

@@ -19,9 +19,10 @@ _PARTS = (
     ("runtime", "magenta", "░", "~"),
     ("free", "bright_black", "·", "."),
 )
-_WIDEST_BAR, _NARROWEST_BAR = 40, 12
+_WIDEST_BAR, _NARROWEST_BAR, _NARROWEST_TEXT = 40, 8, 20
 # Of the five figures, with the space before each.
-_FIGURES_WIDTH = 46
+_FIGURES_WIDTH = 47
+_WIDEST_LINE = 200
 
 
 def show(plan: Forecast) -> None:
@@ -31,13 +32,15 @@ def show(plan: Forecast) -> None:
     verdict = ("fits", "bold green") if plan.fits else ("does not fit", "bold red")
     console.print(Text.assemble((plan.model, "bold"), " ", verdict, f" {setting} on {ranks}."), soft_wrap=True)
     console.print()
-    console.print(_bars(plan, console))
+    # A terminal that is too narrow even for the figures wraps them. They are never cut.
+    wide = Console(width=max(console.width, _WIDEST_LINE), markup=False, highlight=False, emoji=False)
+    wide.print(_bars(plan, console))
     console.print()
 
     facts = list(_facts(plan))
     indent = max(len(label) for label, _ in facts) + 2
     for label, text in facts:
-        lines = textwrap.wrap(text, max(console.width - indent, _NARROWEST_BAR), break_on_hyphens=False)
+        lines = textwrap.wrap(text, max(console.width - indent, _NARROWEST_TEXT), break_on_hyphens=False)
         console.print(Text.assemble((label.ljust(indent), "bold"), f"\n{' ' * indent}".join(lines)), soft_wrap=True)
     if plan.command:
         # Unwrapped, so that it can be copied.
@@ -50,15 +53,15 @@ def _bars(plan: Forecast, console: Console) -> Table:
         f"{index} {rank.name or 'CPU'}".replace("NVIDIA ", "").replace("GeForce ", "")
         for index, rank in enumerate(plan.ranks)
     ]
-    width = max(min(console.width - _FIGURES_WIDTH - max(map(len, labels)) - 1, _WIDEST_BAR), _NARROWEST_BAR)
+    width = max(min(console.width - _FIGURES_WIDTH - max(map(len, labels)) - 2, _WIDEST_BAR), _NARROWEST_BAR)
     largest = max(max(rank.total_bytes, rank.capacity_bytes) for rank in plan.ranks)
     unit, unit_name = (GIB, "GiB") if max(rank.total_bytes for rank in plan.ranks) >= GIB else (1 << 20, "MiB")
 
     table = Table(box=None, padding=(0, 0, 0, 1), pad_edge=False, header_style="")
     table.add_column(unit_name, no_wrap=True)
-    table.add_column(no_wrap=True, overflow="crop")
+    table.add_column(no_wrap=True)
     for (name, colour, *_), mark in zip(_PARTS, marks, strict=True):
-        table.add_column(Text.assemble((mark, colour), name), justify="right", no_wrap=True, overflow="crop")
+        table.add_column(Text.assemble((mark, colour), name), justify="right", no_wrap=True)
     for label, rank in zip(labels, plan.ranks, strict=True):
         sizes, bar = _sizes(rank), Text()
         edges = [round(width * edge / largest) for edge in itertools.accumulate(sizes, initial=0)]
@@ -79,13 +82,20 @@ def _facts(plan: Forecast) -> Iterator[tuple[str, str]]:
     if plan.reason:
         yield "Why", plan.reason[0].upper() + plan.reason[1:]
         yield from (("or with" if index else "It fits with", remedy) for index, remedy in enumerate(plan.advice))
+        if any("--cpu-offload-gb" in remedy for remedy in plan.advice):
+            yield "Offload", "takes that much host memory for each rank, and is slow. Plan with it to see how slow"
         return
     most = (
         "all that the model has" if plan.max_context == plan.model_context else f"of the model's {plan.model_context:,}"
     )
     asked = f"{plan.context:,} tokens as asked; at most " if plan.context != plan.max_context else ""
     yield "Context", f"{asked}{plan.max_context:,} tokens, {most}"
-    yield "Memory", f"{plan.gpu_memory_utilization:.0%} of it is used and shown; activations and runtime are estimates"
+    yield (
+        "Memory",
+        f"{plan.gpu_memory_utilization:.0%} may be used, and is shown; activations and runtime are estimates",
+    )
+    if plan.idle_gpus:
+        yield "Idle", f"{plan.idle_gpus} more card(s), since --tp times --pp is {len(plan.ranks)}"
     if plan.pp > 1:
         yield "Layers", ", ".join(str(rank.layers) for rank in plan.ranks[:: plan.tp])
     short, full = plan.decode_tokens_per_s, plan.decode_tokens_per_s_at_context

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 
 from ..corpus import Corpus
 from ..engine import check_token_ids
 from ..errand import run_errand
 from ..hardware import this_machine
-from ..loaders import CalibrationStore, ModelSpec, StoredModel
+from ..loaders import CalibrationStore, ModelSpec, QinferError, StoredModel
 from ..messages import Errand
-from ..options import Options
+from ..options import GIB, Options
 from ..planning.formats import gptq_scheme
 from ..planning.placement import usable_gpus
 from ..progress import progress_bar
@@ -36,11 +37,7 @@ class Calibration:
     """Making one reads the text and writes nothing. `result` can be planned with at once, and loaded after `run`."""
 
     def __init__(self, model: StoredModel, options: Options, folder: Path, resumable: bool) -> None:
-        self._model, self._options, self._folder, self._resumable = model, options, folder, resumable
-        gptq = options.gptq
-        self._store = CalibrationStore(model, gptq_scheme(gptq), folder)
-        self.result = self._store.quantized
-
+        self._model, self._options, self._resumable, gptq = model, options, resumable, options.gptq
         self._machine = this_machine(with_gpus=options.device != "cpu")
         self._gpus = usable_gpus(options, self._machine)
         tokens = gptq.calibration_tokens or _default_tokens(model.spec)
@@ -48,14 +45,19 @@ class Calibration:
         self._count = math.ceil(tokens / self._length)
         self._given_windows = self._read_windows(gptq.calibration) if gptq.calibration else None
 
+        # Each recipe has a folder of its own, so that a forgotten flag does not cost the hours already spent.
+        self._folder = folder / xxhash.xxh3_64_hexdigest(json.dumps(self._recipe(), sort_keys=True).encode())
+        self._store = CalibrationStore(model, gptq_scheme(gptq), self._folder)
+        self.result = self._store.quantized
+
     def check_room(self, other_bytes: int, way_out: str) -> None:
         # While the streams of one layer are saved, those of the last are still there.
-        stream_bytes = self._count * self._length * self._model.spec.hidden_size * torch.float32.itemsize
-        needed = self._store.nbytes + max(4 * stream_bytes * self._resumable, other_bytes)
+        needed = self._store.nbytes + max(4 * self._stream_bytes * self._resumable, other_bytes)
         present = sum(path.stat().st_size for path in self._folder.glob("*"))
-        check_room(self._folder.parent, needed - present, way_out)
+        check_room(self._folder.parent.parent, needed - present, way_out)
 
     def run(self) -> None:
+        self._check_memory()
         spec, windows = self._model.spec, self._windows()
         sizes = [_weight_count(spec, layer) for layer in range(len(spec.layers))]
         if first := self._store.finished_layers():
@@ -67,7 +69,27 @@ class Calibration:
         advice = "Try --device cpu." if self._gpus else "Try fewer --calibration-tokens, or closing other programs."
         errand = Errand(Job(self._store, windows, device, first, self._resumable), self._machine.cores)
         with progress_bar("Calibrating", sum(sizes), logged=True, done=sum(sizes[:first])) as advance:
-            run_errand(errand, advance, advice)
+            try:
+                run_errand(errand, advance, advice)
+            except KeyboardInterrupt:
+                if self._resumable:
+                    _log.warning(f"The finished layers stay in {self._folder.parent.parent}. The same command resumes.")
+                raise
+
+    @property
+    def _stream_bytes(self) -> int:
+        count = len(self._given_windows) if self._given_windows else self._count
+        return count * self._length * self._model.spec.hidden_size * torch.float32.itemsize
+
+    def _check_memory(self) -> None:
+        """Only the least that it takes: two residual streams, and the attention's results for both."""
+        free_bytes = self._machine.free_host_bytes or 0
+        needed = 4 * self._stream_bytes
+        if needed > max(free_bytes, GIB):
+            raise QinferError(
+                f"Out of memory: the activations of the calibration take {needed / GIB:.1f} GiB of host memory, and "
+                f"{free_bytes / GIB:.1f} GiB are free. Lower --calibration-tokens from {self._count * self._length}."
+            )
 
     def _read_windows(self, path: Path) -> list[list[int]]:
         windows = Corpus(path).spread_windows(Tokenizer.of(self._model.folder), self._length, self._count)
@@ -78,24 +100,25 @@ class Calibration:
         return windows
 
     def _windows(self) -> list[list[int]]:
-        """Take up an earlier calibration of the same model with the same settings, or else clear the folder."""
-        path, recipe = self._folder / "recipe.json", self._recipe()
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            earlier = json.loads(path.read_bytes())
-            if earlier["recipe"] == recipe:
-                return list(earlier["windows"])
-        if path.exists():
-            _log.warning("An unfinished calibration had another model or other settings, so this one starts afresh.")
+        """Those of an earlier calibration with the same recipe, if there is one."""
+        path = self._folder / "windows.json"
+        with suppress(OSError, ValueError):
+            return list(json.loads(path.read_bytes()))
+        if set(self._folder.parent.glob("*")) - {self._folder}:
+            _log.warning(
+                "An unfinished calibration had another model or other settings, so this one starts afresh. "
+                "The other can be resumed until this one ends."
+            )
         windows = self._given_windows or sample_windows(self._model, self._options, self._length, self._count)
         shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder.mkdir(mode=0o700)
-        path.write_text(json.dumps({"recipe": recipe, "windows": windows}))
+        self._folder.mkdir(mode=0o700, parents=True)
+        path.write_text(json.dumps(windows))
         return windows
 
     def _recipe(self) -> list[Any]:
         files = {path.name: path.stat() for path in self._model.files}
         sources = {name: [status.st_size, status.st_mtime_ns] for name, status in files.items()}
-        return [sources, repr(self._store.scheme), self._given_windows or [self._length, self._count]]
+        return [sources, repr(gptq_scheme(self._options.gptq)), self._given_windows or [self._length, self._count]]
 
 
 def _default_tokens(spec: ModelSpec) -> int:

@@ -18,6 +18,8 @@ class Job:
     resumable: bool
 
     def __call__(self, on_progress: Callable[[int], None]) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
         store, layers = self.store, len(self.store.source.spec.layers)
         streams = Pair(*store.load_streams(self.first_layer)) if self.first_layer else self.embedded()
         for layer in range(self.first_layer, layers):

@@ -18,6 +18,7 @@ from .formats import format_name
 from .search import best_budget
 
 _MOST_RANKS = 64
+_USEFUL_CARD_BYTES = 3 * GIB // 2
 _HIGH_UTILIZATION = 0.97
 _SMALL_STEP_TOKENS, _FEW_SEQUENCES = 256, 8
 
@@ -29,10 +30,10 @@ class Remedy:
     options: Options
     machines: Sequence[Machine]
     flags: tuple[str, ...] = ()
-    more_cards: str = ""
+    other_cards: str = ""
 
     def __str__(self) -> str:
-        return " and ".join(filter(None, [self.more_cards, " ".join(self.flags)]))
+        return " and ".join(filter(None, [self.other_cards, " ".join(self.flags)]))
 
     def with_flag(self, flag: str, **changes: object) -> "Remedy":
         return replace(self, options=replace(self.options, **changes), flags=(*self.flags, flag))  # type: ignore[arg-type]
@@ -98,7 +99,8 @@ class _Adviser:
     def _large_changes(self, start: Remedy) -> Iterator[Remedy]:
         if not self._budget.placement.on_gpu:
             return
-        start = self._on_idle_cards(start) or start
+        if self._fits(start := self._on_idle_cards(start) or start):
+            return
         all_gib = math.ceil(sum(plan.weight_bytes + plan.offload.host_bytes for plan in self._plan(start).plans) / GIB)
         # More always helps the cards, but the host must hold it.
         roomy_hosts = [replace(machine, free_host_bytes=None) for machine in start.machines]
@@ -152,31 +154,47 @@ class _Adviser:
         return others.with_flag(f"--quant {name}", quantization=name, gptq=GptqOptions())
 
     def _on_idle_cards(self, start: Remedy) -> Remedy | None:
-        """Or, with more ranks than cards, on no more ranks than that."""
-        cards = len(start.machines[0].gpus) if self._budget.placement.on_gpu else 1
-        if not self._may_change_ranks or (cards == start.options.ranks and not start.options.tensor_split):
+        """One rank on each card, but for those that are too full to be of any help."""
+        if not self._may_change_ranks:
             return None
-        return self._on_ranks(start, cards)
+        [machine] = start.machines
+        gpus = machine.gpus if self._budget.placement.on_gpu else ()
+        roomy = [index for index, gpu in enumerate(gpus) if gpu.available_bytes >= _USEFUL_CARD_BYTES]
+        if roomy and len(roomy) < len(gpus):
+            fewer = replace(machine, gpus=tuple(gpus[index] for index in roomy))
+            words = f"only GPU {', '.join(map(str, roomy))} (set CUDA_VISIBLE_DEVICES)"
+            return self._on_ranks(replace(start, machines=[fewer], other_cards=words), len(roomy))
+        cards = len(gpus) or 1
+        return None if cards == start.options.ranks and not start.options.tensor_split else self._on_ranks(start, cards)
 
     def _cards_to_add(self, start: Remedy) -> int | None:
-        """Doubling finds the range, since plans for many ranks take a while."""
-        stop = 1
-        while len(start.machines[0].gpus) + stop <= _MOST_RANKS:
-            if self._fits(self._with_more_cards(start, stop)):
-                return _least(range(stop // 2 + 1, stop + 1), lambda n: self._fits(self._with_more_cards(start, n)))
-            stop *= 2
+        """Plans for many ranks take a while, so the search begins where the weights could just fit."""
+        budget, gpus = self._plan(start), start.machines[0].gpus
+        idle = budget.rank_bytes(0, 0)
+        rooms = [gpu.total_bytes * start.options.gpu_memory_utilization - idle.overhead_bytes for gpu in gpus]
+        if max(rooms) <= 0:
+            return None
+        lacking = sum(plan.weight_bytes for plan in budget.plans) - sum(rooms)
+        first, step = 1 if start.options.cpu_offload_gb else max(math.floor(0.95 * lacking / max(rooms)), 1), 1
+        while len(gpus) + (last := first + step - 1) <= _MOST_RANKS:
+            if self._fits(self._with_more_cards(start, last)):
+                return _least(range(first, last), lambda n: self._fits(self._with_more_cards(start, n))) or last
+            first, step = last + 1, 2 * step
         return None
 
     def _with_more_cards(self, start: Remedy, count: int) -> Remedy:
         [machine] = start.machines
         card = replace(max(machine.gpus, key=lambda gpu: gpu.total_bytes), free_bytes=None, uuid="")
         larger = replace(machine, gpus=machine.gpus + (card,) * count)
-        words = f"{'one' if count == 1 else count} more {card.name}"
-        return self._on_ranks(replace(start, machines=[larger], more_cards=words), len(larger.gpus))
+        words = f"one more {card.name}" if count == 1 else f"{count} more {card.name}s"
+        words = ", ".join(filter(None, [start.other_cards, words]))
+        return self._on_ranks(replace(start, machines=[larger], other_cards=words), len(larger.gpus))
 
     def _on_ranks(self, start: Remedy, ranks: int) -> Remedy:
         asked = self._budget.options
-        flag = f"--tp {ranks}" + " --pp 1" * (asked.stages > 1) + " (no --tensor-split)" * bool(asked.tensor_split)
+        flag = f"--tp {ranks}" + " --pp 1" * (asked.stages > 1)
+        if asked.tensor_split and "--tensor-split" not in start.other_cards:
+            start = replace(start, other_cards=", ".join(filter(None, [start.other_cards, "no --tensor-split"])))
         others = replace(start, flags=tuple(each for each in start.flags if not each.startswith("--tp ")))
         return replace(others, options=start.options.on_ranks(ranks)).with_flag(flag)
 

@@ -24,10 +24,10 @@ _CARDS = {
     "A100 80GB": (81051, (8, 0), 2039, _PCIE_4),
     "H100 80GB": (81079, (9, 0), 3350, _PCIE_5),
 }
-_UNITS = {"g": 1 << 30, "m": 1 << 20, "t": 1 << 40}
+_UNITS = {"g": 1 << 30, "m": 1 << 20}
 _MOST_CARDS = 256
-_FILLER = re.compile(r"nvidia|geforce|tesla|rtx|sxm\d?|hbm\d\w?|[^a-z0-9]")
-_SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([gmt])i?b?")
+_FILLER = re.compile(r"nvidia|geforce|tesla|rtx|pcie|sxm\d?|hbm\d\w?|[^a-z0-9]")
+_SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([gm])i?b?")
 _TIMES = r" ?[x*\u00d7] ?"
 _COUNT_FIRST, _COUNT_LAST = (
     re.compile(rf"(?P<count>\d{{1,9}}){_TIMES}(?P<name>.+)"),
@@ -59,7 +59,9 @@ def _card(name: str) -> Gpu:
         return Gpu(f"{size[1]} {size[2].upper()}iB card", int(float(size[1]) * _UNITS[size[2]]), (8, 0))
     if known := _known_name(name):
         mebibytes, capability, bandwidth, _ = _CARDS[known]
-        return Gpu(known, mebibytes << 20, capability, bandwidth * 1e9)
+        # The table has the bandwidth of the SXM boards, which is higher.
+        is_other_board = "pcie" in name and known.endswith("GB")
+        return Gpu(known, mebibytes << 20, capability, None if is_other_board else bandwidth * 1e9)
     by_key = {_key(each): each for each in _CARDS}
     nearest = [by_key[key] for key in difflib.get_close_matches(_key(name), by_key, cutoff=0)]
     raise QinferError(

@@ -77,7 +77,7 @@ class Placement:
             )
         if self.on_gpu and not self.uses_nccl:
             cards = len(self.sharers)
-            _log.warning(f"{len(self.seats)} ranks share {cards} GPU(s), over gloo. --tp {cards} is faster.")
+            _log.warning(f"{len(self.seats)} ranks share {cards} GPU(s), over gloo. One rank for each is faster.")
 
 
 def usable_gpus(options: Options, machine: Machine) -> tuple[Gpu, ...]:

@@ -109,7 +109,7 @@ def _plan_rank(sizer: Sizer, options: Options, types: WeightTypes, shard: Shard,
     tables = sizer.tables(shard.vocabulary, types) if shard.has_tables else None
     table_bytes, lookup_bytes = (tables.nbytes, tables.lookup_bytes) if tables else (0, 0)
     matrix_bytes = {index: size.matrix_bytes for index, size in sizes.items() if size.matrix_bytes}
-    offload = _offload(int(options.cpu_offload_gb * GIB), lookup_bytes, matrix_bytes)
+    offload = _offload(int(min(options.cpu_offload_gb, GIB) * GIB), lookup_bytes, matrix_bytes)
 
     caches = {
         i: CacheLayout(options.kv_cache, len(each.kv_heads), spec.head_dim, types.dtype) for i, each in own.items()

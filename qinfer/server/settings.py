@@ -4,9 +4,8 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from ..loaders import QinferError, first_line
+from ..loaders import QinferError, first_line, user_path
 from ..text_input import decode_text
 
 # vLLM's and Aphrodite's too, so that a server that is moved over does not lose its lock.
@@ -34,7 +33,7 @@ def find_api_key(given: str | None) -> str | None:
 def read_chat_template(given: str) -> str:
     """A file, or as in vLLM the template itself."""
     try:
-        template = decode_text(Path(given).expanduser().read_bytes(), given)
+        template = decode_text(user_path(given).read_bytes(), given)
     except OSError as error:
         if "{{" not in given and "{%" not in given:
             raise QinferError(f"Cannot read --chat-template {given}: {error.strerror}. Give a Jinja file.") from None

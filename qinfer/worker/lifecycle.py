@@ -97,6 +97,8 @@ def _failure(error: Exception) -> Failed:
     signs = ("out of memory", "can't allocate memory", "Cannot allocate memory", "bad_alloc", "ALLOC_FAILED")
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs):
         return Failed("memory", "an allocation failed in a worker")
+    if "gloo" in str(error) and any(sign in str(error) for sign in ("reset by peer", "closed by peer", "Broken pipe")):
+        return Failed("unexpected", "it lost its connection to another rank, which has probably died")
     # NCCL gives its cause last.
     cause = " ".join(str(error).partition("Last error:")[2].split())
     return Failed("unexpected", f"{type(error).__name__}: {first_line(error)} {cause}".strip())

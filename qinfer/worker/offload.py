@@ -24,12 +24,14 @@ class Visits:
     """
 
     def __init__(self, offload: Offload, device: torch.device) -> None:
-        self._slots = [torch.empty(offload.slot_bytes, dtype=torch.uint8, device=device) for _ in range(offload.slots)]
+        self._offload, self._device = offload, device
+        self._slots: list[Tensor] = []
         self._turns = {layer: turn for turn, layer in enumerate(sorted(offload.layer_bytes))}
         self._stored: dict[int, list[Tensor]] = {}  # by turn
+        self._homeless: list[tuple[int, Tensor, torch.Size, slice]] = []
         self._holders: list[int | None] = [None] * offload.slots
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" and self._slots else None
-        self._arrivals = [torch.cuda.Event() for _ in self._slots] if self._stream else []
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" and offload.slots else None
+        self._arrivals = [torch.cuda.Event() for _ in self._holders] if self._stream else []
 
     @property
     def device_bytes(self) -> int:
@@ -42,19 +44,26 @@ class Visits:
     def adopt(self, layer: int, tensors: Sequence[Tensor]) -> None:
         """Move a loaded layer to the host. Its tensors are then valid only from `await_layer` to `release_layer`."""
         turn, end = self._turns[layer], 0
-        slot = self._slots[turn % len(self._slots)]
+        whole = torch.empty(sum(tensor.nbytes for tensor in tensors), dtype=torch.uint8, device=_HOST)
         # Those whose size has the most factors of two come first, which aligns them all with no gaps.
         for tensor in sorted((each for each in tensors if each.nbytes), key=lambda each: -(each.nbytes & -each.nbytes)):
-            home = slot[end : (end := end + tensor.nbytes)].view(tensor.dtype).view(tensor.shape)
-            home.copy_(tensor)
-            tensor.set_(home.untyped_storage(), home.storage_offset(), home.shape, home.stride())
-        self._stored[turn] = [
-            torch.empty(len(piece), dtype=torch.uint8, device=_HOST, pin_memory=slot.is_cuda).copy_(piece)
-            for piece in slot[:end].split_with_sizes(_piece_sizes(end))
-        ]
+            place = slice(end, end := end + tensor.nbytes)
+            whole[place] = tensor.view(-1).view(torch.uint8)
+            self._homeless.append((turn, tensor, tensor.shape, place))
+            tensor.set_(torch.UntypedStorage(0, device=tensor.device))
+        pieces = whole.split_with_sizes(_piece_sizes(end))
+        self._stored[turn] = [piece.pin_memory() if self._stream else piece for piece in pieces]
 
     def begin(self) -> None:
-        """Once all layers are adopted."""
+        """Only now are the slots allocated, so that loading never needs room for one more layer than running does."""
+        if self._stream:
+            torch.cuda.empty_cache()
+        size = self._offload.slot_bytes
+        self._slots = [torch.empty(size, dtype=torch.uint8, device=self._device) for _ in self._holders]
+        for turn, tensor, shape, place in self._homeless:
+            home = self._slots[turn % len(self._slots)][place].view(tensor.dtype).view(shape)
+            tensor.set_(home.untyped_storage(), home.storage_offset(), shape, home.stride())
+        self._homeless.clear()
         for turn in range(len(self._slots)):
             self._fetch(turn)
 

@@ -130,7 +130,7 @@ def test_a_killed_convert_leaves_no_out_and_resumes_to_the_same_bytes(tiny, tmp_
     text.write_text(TEXT)
     arguments = ("convert", source, out, "--quant", "gptq", "--calibration", text, "--calibration-tokens", "256")
     with subprocess.Popen([*QINFER, *arguments]) as process:
-        assert eventually(lambda: list(tmp_path.glob("out.qinfer-partial/calibration/streams-*")), seconds=120)
+        assert eventually(lambda: list(tmp_path.glob("out.qinfer-partial/calibration/*/streams-*.xxh128")), seconds=120)
         children = psutil.Process(process.pid).children()
         os.kill(process.pid, signal.SIGKILL)
     assert eventually(lambda: not any(map(is_alive, children)))
@@ -143,19 +143,43 @@ def test_a_killed_convert_leaves_no_out_and_resumes_to_the_same_bytes(tiny, tmp_
     assert not list(tmp_path.glob("*partial"))
 
 
-def test_other_settings_do_not_resume(tiny, tmp_path, ids_file, in_this_process, monkeypatch, caplog):
-    def interrupt(self, layer, end_layer=CalibrationStore.end_layer):
-        if layer:
-            raise KeyboardInterrupt
-        end_layer(self, layer)
+@pytest.fixture
+def interrupted(tiny, tmp_path, in_this_process, monkeypatch):
+    """Convert into `out`, with a Ctrl-C at the end of this layer."""
 
-    options = ids_file(tiny("mistral"), 256)
-    with monkeypatch.context() as patch:
-        patch.setattr(CalibrationStore, "end_layer", interrupt)
-        with pytest.raises(KeyboardInterrupt):
+    def convert_until(last_layer, **options):
+        def interrupt(self, layer, end_layer=CalibrationStore.end_layer):
+            if layer == last_layer:
+                raise KeyboardInterrupt
+            end_layer(self, layer)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            patch.setattr(CalibrationStore, "end_layer", interrupt)
             convert(parse_options(tiny("mistral"), **options), str(tmp_path / "out"))
-    (tmp_path / "ids.jsonl").write_text(json.dumps(prompt_ids(tiny("mistral"), 256, seed=2)))
+
+    return convert_until
+
+
+def test_other_settings_neither_resume_a_calibration_nor_lose_it(tiny, tmp_path, ids_file, interrupted, caplog):
+    options = ids_file(tiny("mistral"), 256)
     with caplog.at_level(logging.WARNING, "qinfer"):
+        interrupted(1, **options)
+        interrupted(0, **options, bits=8)
+        assert ("same command resumes" in caplog.text, "starts afresh" in caplog.text) == (True, True)
+        assert "Resuming" not in caplog.text
         convert(parse_options(tiny("mistral"), **options), str(tmp_path / "out"))
-    assert "starts afresh" in caplog.text
-    assert "Resuming" not in caplog.text
+    assert "Resuming the calibration: 1 of 2" in caplog.text
+    assert not list(tmp_path.glob("*partial"))
+
+
+@pytest.mark.parametrize("name", ["layer-0", "streams-1"])
+def test_damaged_work_is_done_again(tiny, tmp_path, ids_file, interrupted, converted, name):
+    options = ids_file(tiny("mistral"), 256)
+    interrupted(1, **options)
+    [path] = tmp_path.glob(f"out.qinfer-partial/calibration/*/{name}.safetensors")
+    path.write_bytes(path.read_bytes()[:-3000] + bytes(3000))
+    convert(parse_options(tiny("mistral"), **options), str(tmp_path / "out"))
+    resumed, whole = (
+        each / "qinfer-manifest.json" for each in (tmp_path / "out", converted(tiny("mistral"), **options))
+    )
+    assert resumed.read_bytes() == whole.read_bytes()

@@ -60,6 +60,25 @@ def test_an_existing_out_needs_force(source, out):
     assert sorted(path.name for path in out.parent.iterdir()) == ["models", "out"]
 
 
+def test_a_folder_of_folders_is_not_replaced_even_with_force(source, tmp_path):
+    shutil.copytree(source, tmp_path / "library" / "other")
+    with pytest.raises(QinferError, match=r"no model.*library/converted"):
+        convert(parse_options(source), str(tmp_path / "library"), force=True)
+
+
+def test_what_a_link_deep_in_the_source_leads_to_is_kept(source, out):
+    (source / "original").mkdir()
+    (source / "original" / "link").symlink_to(out / "precious")
+    with pytest.raises(QinferError, match="would destroy"):
+        convert(parse_options(source), str(out), force=True)
+
+
+def test_a_damaged_tokenizer_is_not_sealed_into_the_result(source, tmp_path):
+    (source / "tokenizer.json").write_text('{"version": ')
+    with pytest.raises(QinferError, match=r"tokenizer\.json"):
+        convert(parse_options(source), str(tmp_path / "out"))
+
+
 def test_a_link_to_another_folder_stays_a_link(source, out, tmp_path):
     (tmp_path / "link").symlink_to(out)
     convert(parse_options(source), str(tmp_path / "link"), force=True)
@@ -163,6 +182,8 @@ def test_two_conversions_do_not_share_a_folder(source, tmp_path):
         ({"quantization": "gptq", "bits": 3}, "4 or 8"),
         ({"quantization": "gptq", "group_size": 0}, "--group-size"),
         ({"quantization": "gptq", "calibration": "no/such.txt"}, "Cannot read no/such.txt"),
+        ({"quantization": "gptq", "calibration": "~nobody-at-all/x"}, "Cannot read ~nobody"),
+        ({"quantization": "auto"}, "qinfer plan"),
         ({"quantization": "awq"}, "not quantized"),
     ],
 )

@@ -17,6 +17,7 @@ FILES = {
     "joined.jsonl": b"".join(line.encode("utf-8-sig") for line in LINES.splitlines(keepends=True)),
     "c4.json.gz": gzip.compress(LINES.encode()),
     "list.json": json.dumps([{"id": 1, "Content": FIRST}, {"text": ""}, SECOND], indent=2).encode(),
+    "wrapped.json": json.dumps({"version": "v2.0", "data": [{"text": FIRST}, {"text": SECOND}]}).encode(),
     "alpaca.jsonl": json.dumps({"instruction": FIRST, "input": "", "output": SECOND}).encode(),
 }
 
@@ -54,7 +55,12 @@ def test_text_stays_text(corpus, tokenizer, text):
 
 
 @pytest.mark.parametrize(
-    "record", [{"messages": [{"role": "user", "content": "Hi"}]}, {"conversations": [{"from": "human", "value": "Hi"}]}]
+    "record",
+    [
+        {"messages": [{"role": "user", "content": "Hi"}]},
+        {"conversations": [{"from": "human", "value": "Hi"}]},
+        {"id": "33f0", "conversation": [{"role": "user", "content": "Hi"}], "language": "English"},
+    ],
 )
 def test_a_chat_goes_through_the_template(corpus, tokenizer, record):
     [window] = corpus("chat.jsonl", json.dumps(record)).first_windows(tokenizer, 500, None)
@@ -84,6 +90,7 @@ def test_calibration_windows_come_from_all_over_the_file(corpus, tokenizer):
         ("cut.jsonl", LINES[:-5], "not valid JSON.*line 2"),
         ("cut.txt", LINES + LINES[:9], "not valid JSON.*line 3"),
         ("numbers.jsonl", LINES + '{"score": 3}', "Line 3 of .* holds no text"),
+        ("labels.jsonl", '{"id": "q1", "tokens": [1, 5, 9]}', 'Line 1 .* content in "tokens"'),
         ("mixed.jsonl", LINES + "[1, 2]", "mixes text and token ids"),
         ("data.parquet", b"PAR1\x15\x00\x15", "not text"),
         ("cut.gz", gzip.compress(LINES.encode())[:-9], "Cannot read"),

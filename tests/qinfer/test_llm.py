@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from qinfer import LLM, QinferError, SamplingParams
-from tests.models import edited_copy, oracle, oracle_greedy, prompt_ids
+from tests.models import edited_copy, oracle, oracle_greedy, oracle_logits, prompt_ids
 
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
@@ -203,3 +203,24 @@ def test_a_bad_option_is_refused(tiny, options, words):
 def test_bad_sampling_params_are_refused_by_name(options):
     with pytest.raises(QinferError, match=next(iter(options))):
         SamplingParams(**options)
+
+
+def test_logprobs_are_those_of_transformers_whatever_the_sampling(llm, tiny):
+    prompt = prompt_ids(tiny("llama"), 20)
+    params = SamplingParams(temperature=3, seed=1, logit_bias={7: 5}, logprobs=2, prompt_logprobs=0, max_tokens=4)
+    [output] = llm.generate(prompt, params)
+    [completion] = output.outputs
+    tokens = prompt + completion.token_ids
+    expected = oracle_logits(oracle(tiny("llama")), tokens[:-1]).log_softmax(1)
+    assert output.prompt_logprobs[0] is None
+    for at, found in enumerate([*output.prompt_logprobs[1:], *completion.logprobs]):
+        ranking = expected[at].argsort(descending=True).tolist()
+        assert set(found) == {tokens[at + 1], *ranking[: 2 * (at >= 19)]}
+        for token, each in found.items():
+            assert (each.logprob, each.rank) == (pytest.approx(expected[at, token], abs=1e-3), ranking.index(token) + 1)
+    assert completion.cumulative_logprob == pytest.approx(expected[range(19, 23), completion.token_ids].sum(), abs=1e-3)
+
+
+def test_a_template_cannot_leave_its_sandbox(llm):
+    with pytest.raises(QinferError, match="unsafe"):
+        llm.chat([{"role": "user", "content": "Hi"}], chat_template="{{ messages.__class__.__mro__ }}")

@@ -3,6 +3,8 @@
 import json
 import shlex
 
+from qinfer.forecast import forecast
+from qinfer.options import parse_options
 from tests.processes import assert_one_error_line, qinfer_command
 
 
@@ -47,3 +49,9 @@ def test_the_picture_has_a_bar_for_each_card_on_a_plain_terminal(shared, monkeyp
 
 def test_an_unknown_card_gets_the_nearest_names(tiny):
     assert_one_error_line(qinfer_command("plan", tiny("llama"), "--gpus", "2xA10"), "nearest names are A10G")
+
+
+def test_the_longest_context_does_not_depend_on_the_one_that_is_asked_for(shared):
+    options = (parse_options(shared / "configs/llama-3.1-8b", max_model_len=asked) for asked in (None, 8192))
+    free, asked = (forecast(each, "3090,3060") for each in options)
+    assert (asked.context, asked.max_context) == (8192, free.max_context)

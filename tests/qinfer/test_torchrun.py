@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.models import edited_copy
 from tests.processes import ROOT
 from tests.qinfer.test_run import SHORT, greedy_after
 
@@ -59,8 +60,14 @@ def test_a_failure_on_one_machine_ends_both_and_each_says_why(tiny):
     assert there == here.replace("error: ", "error: On rank 1: ")
 
 
-def test_machines_that_plan_differently_are_refused(tiny):
-    arguments = (1, tiny("llama"), "-p", "Hi")
-    for done in on_two_machines(arguments, (*arguments, "--quant", "fp8")):
+def test_a_mistyped_flag_on_one_machine_does_not_leave_the_other_waiting(tiny):
+    for done in on_two_machines((1, tiny("llama"), "-p", "Hi"), (1, tiny("llama"), "--qaunt", "nf4")):
         assert done.returncode == 1
-        assert "another plan" in "".join(error_lines(done))
+        assert "--qaunt" in "".join(error_lines(done))
+
+
+def test_another_model_of_the_same_shape_is_refused(tiny, tmp_path):
+    other = edited_copy(tiny("llama"), tmp_path / "other", tensors=lambda held: held["model.norm.weight"].mul_(1.1))
+    for done in on_two_machines((1, tiny("llama"), "-p", "Hi"), (1, other, "-p", "Hi")):
+        assert done.returncode == 1
+        assert "another model" in "".join(error_lines(done))

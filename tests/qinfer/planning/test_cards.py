@@ -13,6 +13,7 @@ from qinfer.planning.cards import parse_gpus
         ("3090,3060", ["RTX 3090", "RTX 3060"]),
         (" 2 x NVIDIA GeForce RTX 3090 + a10g ", ["RTX 3090", "RTX 3090", "A10G"]),
         ("Tesla T4 x2", ["T4"] * 2),
+        ("NVIDIA A100 80GB PCIe,A100-PCIE-40GB", ["A100 80GB", "A100 40GB"]),
         ("rtx4090", ["RTX 4090"]),
         ("2xRTX A6000", ["RTX A6000"] * 2),
         ("A100,A100-SXM4-80GB,h100", ["A100 40GB", "A100 80GB", "H100 80GB"]),
@@ -28,7 +29,13 @@ def test_any_card_can_be_given_by_its_memory():
 
 @pytest.mark.parametrize(
     ("listed", "words"),
-    [("RTX 3080", "nearest names are RTX 30.0"), ("3060 8GB", "no card"), ("0xL4", "1 to 256"), (",", "no card")],
+    [
+        ("RTX 3080", "nearest names are RTX 30.0"),
+        ("3060 8GB", "no card"),
+        ("3090 Ti", "nearest names are RTX 3090"),
+        ("0xL4", "1 to 256"),
+        (",", "no card"),
+    ],
 )
 def test_what_is_not_understood_is_refused(listed, words):
     with pytest.raises(QinferError, match=words):

@@ -38,7 +38,7 @@ def test_ranks_share_cards_over_gloo_only_if_they_must(caplog):
     assert [seat.device.index for seat in sharing.seats] == [0, 1, 0]
     own_cards.announce()
     sharing.announce()
-    assert caplog.messages == ["3 ranks share 2 GPU(s), over gloo. --tp 2 is faster."]
+    assert caplog.messages == ["3 ranks share 2 GPU(s), over gloo. One rank for each is faster."]
 
 
 @pytest.mark.parametrize(

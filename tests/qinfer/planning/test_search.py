@@ -83,6 +83,7 @@ def test_where_memory_is_no_limit_time_is_balanced(configs):
     ("model", "cards", "settings", "expected"),
     [
         ("llama-3.1-70b", "3090", {"quantization": "nf4"}, ["--cpu-offload-gb 20", "one more RTX 3090 and --tp 2"]),
+        ("llama-3.1-8b", "0.5GiB,3090", {}, ["only GPU 1 (set CUDA_VISIBLE_DEVICES) and --tp 1"]),
         ("llama-3.1-8b", "3060", {}, ["--quant fp8"]),
         ("llama-3.1-8b", "3090", {"max_model_len": 65536}, ["--quant fp8", "--kv-cache fp8", "--max-model-len 4"]),
         ("llama-3.1-8b", "2x3060", {"tensor_parallel_size": 1}, ["--tp 2"]),
