@@ -12,6 +12,9 @@ from tests.models import byte_level_tokenizer, oracle, oracle_greedy, oracle_log
 from tests.processes import eventually
 from tests.qinfer.server.servers import serving
 
+# The client marks /v1/completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 KEY = "sk-secret"
 HI = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"prompt": "Hi", "max_tokens": 250, "ignore_eos": True, "n": 8}
