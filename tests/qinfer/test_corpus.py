@@ -15,7 +15,7 @@ FILES = {
     "lines.jsonl": LINES.encode(),
     "lines-in-disguise.txt": f"\n{LINES}\n".encode("utf-16"),
     "joined.jsonl": b"".join(line.encode("utf-8-sig") for line in LINES.splitlines(keepends=True)),
-    "c4.json.gz": gzip.compress(LINES.encode()),
+    "c4.json.gz": gzip.compress(LINES.encode(), mtime=0),
     "list.json": json.dumps([{"id": 1, "Content": FIRST}, {"text": ""}, SECOND], indent=2).encode(),
     "wrapped.json": json.dumps({"version": "v2.0", "data": [{"text": FIRST}, {"text": SECOND}]}).encode(),
     "alpaca.jsonl": json.dumps({"instruction": FIRST, "input": "", "output": SECOND}).encode(),
@@ -93,7 +93,7 @@ def test_calibration_windows_come_from_all_over_the_file(corpus, tokenizer):
         ("labels.jsonl", '{"id": "q1", "tokens": [1, 5, 9]}', 'Line 1 .* content in "tokens"'),
         ("mixed.jsonl", LINES + "[1, 2]", "mixes text and token ids"),
         ("data.parquet", b"PAR1\x15\x00\x15", "not text"),
-        ("cut.gz", gzip.compress(LINES.encode())[:-9], "Cannot read"),
+        ("cut.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Cannot read"),
         ("one.jsonl", "[7]", "fewer than two tokens"),
     ],
 )
