@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Self
 
 from .errors import QinferError
@@ -60,7 +61,7 @@ class Checkpoint:
         return bool(self._tensors) and all(tensor.type_name in FLOATS for tensor in self._tensors.values())
 
 
-def open_checkpoint(folder: Path, headers: Headers) -> Checkpoint:
+def open_checkpoint(folder: Path, headers: Headers = MappingProxyType({})) -> Checkpoint:
     tensors: dict[str, StoredTensor] = {}
     files = weight_files(str(folder), {*headers, *(path.name for path in folder.iterdir())}, folder.joinpath)
     for file_name, indexed in files.items():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from qinfer import LLM, QinferError
-from qinfer.loaders.checkpoint import Checkpoint
+from qinfer.loaders.checkpoint import open_checkpoint
 from tests.models import edited_copy
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -52,7 +52,7 @@ def test_a_short_file_is_named(tiny, tmp_path, kept_bytes, words):
     path = edited_copy(tiny("phi3"), tmp_path / "model") / "model.safetensors"
     os.truncate(path, kept_bytes % path.stat().st_size)
     with pytest.raises(QinferError, match=rf"model\.safetensors.*{words}"):
-        Checkpoint(path.parent)
+        open_checkpoint(path.parent)
 
 
 @pytest.mark.parametrize(
@@ -70,13 +70,13 @@ def test_a_short_file_is_named(tiny, tmp_path, kept_bytes, words):
 def test_a_damaged_header_is_refused(tmp_path, header, words):
     (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header.encode() + bytes(4))
     with pytest.raises(QinferError, match=words):
-        Checkpoint(tmp_path)
+        open_checkpoint(tmp_path)
 
 
 def test_a_git_lfs_pointer_is_recognized(tmp_path):
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(QinferError, match="git lfs pull"):
-        Checkpoint(tmp_path)
+        open_checkpoint(tmp_path)
 
 
 def test_a_missing_shard_is_named(tiny, tmp_path):
@@ -84,22 +84,22 @@ def test_a_missing_shard_is_named(tiny, tmp_path):
     shard = sorted(folder.glob("*.safetensors"))[1]
     shard.unlink()
     with pytest.raises(QinferError, match=shard.name):
-        Checkpoint(folder)
+        open_checkpoint(folder)
 
 
 def test_only_indexed_files_are_read_and_without_an_index_all(tiny, tmp_path):
     folder = edited_copy(tiny("llama-ragged"), tmp_path / "model")
     stray = shutil.copy(next(folder.glob("*.safetensors")), folder / "copy.safetensors")
     (folder / "._model.safetensors").write_bytes(b"resource fork")
-    assert DOWN in Checkpoint(folder)
+    assert DOWN in open_checkpoint(folder)
     (folder / "model.safetensors.index.json").unlink()
     with pytest.raises(QinferError, match="is in both"):
-        Checkpoint(folder)
+        open_checkpoint(folder)
     stray.unlink()
-    assert DOWN in Checkpoint(folder)
+    assert DOWN in open_checkpoint(folder)
 
 
 def test_an_index_cannot_point_outside_its_folder(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../a.safetensors"}}))
     with pytest.raises(QinferError, match="weight_map"):
-        Checkpoint(tmp_path)
+        open_checkpoint(tmp_path)

@@ -9,6 +9,7 @@ import pytest
 
 from tests.models import edited_copy
 from tests.processes import assert_one_error_line, qinfer_command
+from tests.quantizers import gptq, quantized_copy
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -95,7 +96,9 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tin
     assert hub.fetched == {"config.json"}
 
 
-def test_a_quantizers_own_settings_file_is_fetched_and_a_wrong_quant_is_refused_before_the_weights(hub):
+def test_a_quantizers_own_settings_file_is_fetched_and_a_wrong_quant_is_refused_before_the_weights(hub, tiny, tmp_path):
+    quantized, _ = quantized_copy(tiny("llama"), tmp_path, *gptq())
+    hub.files["model.safetensors"] = (quantized / "model.safetensors").read_bytes()
     hub.files["quantize_config.json"] = b'{"bits": 4}'
     assert_one_error_line(qinfer_command("run", "owner/model", "-p", "Hi", "--quant", "fp8"), "quantizing twice")
     assert hub.fetched == {"config.json", "quantize_config.json"}

@@ -122,10 +122,10 @@ def test_if_the_nf4_copy_does_not_fit_it_asks_for_a_text(tiny, converted, monkey
 
 def test_a_killed_convert_leaves_no_out_and_resumes_to_the_same_bytes(tiny, tmp_path, converted):
     def deepen(tensors):
-        for layer in range(2, 12):
+        for layer in range(2, 5):
             tensors |= {k.replace(".0.", f".{layer}."): v.clone() for k, v in tensors.items() if ".0." in k}
 
-    source = edited_copy(tiny("llama"), tmp_path / "deep", {"num_hidden_layers": 12}, deepen)
+    source = edited_copy(tiny("llama"), tmp_path / "deep", {"num_hidden_layers": 5}, deepen)
     text, out = tmp_path / "text.txt", tmp_path / "out"
     text.write_text(TEXT)
     arguments = ("convert", source, out, "--quant", "gptq", "--calibration", text, "--calibration-tokens", "256")

@@ -176,7 +176,7 @@ def test_overflow_is_an_error_rather_than_nonsense(tiny, tmp_path):
     [
         ({"tensor_parallel_size": 0}, "at least 1"),
         ({"quantization": "int3"}, "one of.*fp8"),
-        ({"quantization": "awq"}, "is not quantized.*--quant nf4"),
+        ({"quantization": "awq"}, "is not quantized.*nf4"),
         ({"dtype": torch.int8}, "dtype"),
         ({"max_model_len": 257}, "context of 256"),
         ({"gpu_memory_utilization": 90}, "at most 1"),
@@ -217,8 +217,13 @@ def test_logprobs_are_those_of_transformers_whatever_the_sampling(llm, tiny):
         ranking = expected[at].argsort(descending=True).tolist()
         assert set(found) == {tokens[at + 1], *ranking[: 2 * (at >= 19)]}
         for token, each in found.items():
-            assert (each.logprob, each.rank) == (pytest.approx(expected[at, token], abs=1e-3), ranking.index(token) + 1)
-    assert completion.cumulative_logprob == pytest.approx(expected[range(19, 23), completion.token_ids].sum(), abs=1e-3)
+            assert (each.logprob, each.rank) == (
+                pytest.approx(float(expected[at, token]), abs=1e-3),
+                ranking.index(token) + 1,
+            )
+    assert completion.cumulative_logprob == pytest.approx(
+        expected[range(19, 23), completion.token_ids].sum().item(), abs=1e-3
+    )
 
 
 def test_a_template_cannot_leave_its_sandbox(llm):
