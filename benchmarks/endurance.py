@@ -108,10 +108,8 @@ def main(model: str, requests: int, ranks: int) -> None:
         for part in range(_PARTS):
             outcomes.update(threads.map(one, range(part * requests // _PARTS, (part + 1) * requests // _PARTS)))
             counts = " | ".join(str(outcomes[name]) for name in ("answered", "refused", "hung up", "WRONG"))
-            print(
-                f"| {outcomes.total()} | {counts} | {metric(server, 'preemptions_total'):.0f} | {resident_mib(server):.0f} |",
-                flush=True,
-            )
+            preemptions = metric(server, "preemptions_total")
+            print(f"| {outcomes.total()} | {counts} | {preemptions:.0f} | {resident_mib(server):.0f} |", flush=True)
         time.sleep(2)
         held, pages = metric(server, "kv_cache_pages_held"), metric(server, "kv_cache_pages")
     print(f"\n{held:.0f} of {pages:.0f} pages are held at the end.")

@@ -1,6 +1,7 @@
 """The `torch` backend: the readable reference that every other backend must agree with."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .backend import Activation, Matrix
 from .cache import PAGE_TOKENS, AttentionShape, CacheKind, KVCache, PagedBatch
+from .dense import float_linear, is_quick_as_it_is
 from .fp8 import decode_e4m3, decode_e5m2, encode_e4m3, encode_e5m2
 from .weights import DenseWeight, Rows, Weight, WeightLayout
 
@@ -16,6 +18,8 @@ from .weights import DenseWeight, Rows, Weight, WeightLayout
 _DECODED_WEIGHTS = 1 << 20
 # Likewise for the scores of attention.
 _SCORES = 1 << 22
+# Sequences that decode attend together while their keys, padded to the longest, are no more values than this.
+_BATCHED_KEYS = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +43,7 @@ class RowMajorMatrix:
     def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
         dtype = torch.float32 if wide else x.dtype
         if isinstance(self.weight, DenseWeight):
-            if dtype == x.dtype:
+            if dtype == x.dtype and is_quick_as_it_is(x):
                 return F.linear(x, self.weight.values)
             if x.is_cuda and self.weight.values.numel():
                 return torch.mm(x, self.weight.values.T, out_dtype=dtype)
@@ -49,7 +53,7 @@ class RowMajorMatrix:
         band_rows = max(_DECODED_WEIGHTS // max(columns, 1), 1)
         for start in range(0, rows, band_rows):
             band = slice(start, start + band_rows)
-            result[:, band] = F.linear(x, self.weight.cut_rows(band).decode())
+            result[:, band] = float_linear(x, self.weight.cut_rows(band).decode())
         return result
 
 
@@ -71,17 +75,20 @@ class TorchBackend:
 
     def attend(self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape) -> Tensor:
         result = torch.empty_like(queries)
-        starts = batch.query_starts.tolist()
-        for sequence, length in enumerate(batch.context_lengths.tolist()):
-            tokens = slice(starts[sequence], starts[sequence + 1])
-            history = length - (tokens.stop - tokens.start)
-            oldest = 0 if shape.window is None else max(history + 1 - shape.window, 0)
-            first_page, skipped = divmod(oldest, PAGE_TOKENS)
-            pages = batch.page_table[sequence, first_page : math.ceil(length / PAGE_TOKENS)]
-            seen = slice(skipped, skipped + length - oldest)
-            keys = _read_cache(cache.kind, cache.keys, cache.key_scales, pages)[:, seen]
-            values = _read_cache(cache.kind, cache.values, cache.value_scales, pages)[:, seen]
-            result[tokens] = _attend_one(queries[tokens].float(), keys, values, shape)
+        starts, lengths = batch.query_starts.tolist(), batch.context_lengths.tolist()
+        for run in _runs(lengths, batch.decode_count, _BATCHED_KEYS // max(cache.keys[0, :, 0].numel(), 1)):
+            tokens = slice(starts[run.start], starts[run.stop])
+            own = queries[tokens].float().unflatten(0, (run.stop - run.start, -1))
+            reach = own.shape[1] - 1 + (shape.window or max(lengths))
+            first, stop = max(min(lengths[run]) - reach, 0) // PAGE_TOKENS, math.ceil(max(lengths[run]) / PAGE_TOKENS)
+            # How far each slot lies before its sequence's last token. Those out of reach hold garbage.
+            slots = torch.arange(first * PAGE_TOKENS, stop * PAGE_TOKENS, device=queries.device)
+            ages = batch.context_lengths[run, None] - 1 - slots
+            is_garbage = (ages < 0) | (ages >= reach)
+            pages = batch.page_table[run, first:stop].masked_fill(is_garbage.unflatten(1, (-1, PAGE_TOKENS)).all(2), 0)
+            keys = _read_cache(cache.kind, cache.keys, cache.key_scales, pages)
+            values = _read_cache(cache.kind, cache.values, cache.value_scales, pages)
+            result[tokens] = _attend(own, keys, values.masked_fill_(is_garbage[:, None, :, None], 0), ages, shape)
         return result
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
@@ -100,34 +107,44 @@ class TorchBackend:
         return F.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
 
 
+def _runs(lengths: list[int], decode_count: int, most_slots: int) -> Iterator[slice]:
+    """Sequences that attend together. Only those that bring one token each do."""
+    start = longest = 0
+    for sequence, length in enumerate(lengths):
+        longest = max(longest, length)
+        if sequence > start and (sequence >= decode_count or (sequence + 1 - start) * longest > most_slots):
+            yield slice(start, sequence)
+            start, longest = sequence, length
+    yield slice(start, len(lengths))
+
+
 def _read_cache(kind: CacheKind, stored: Tensor, scales: Tensor | None, pages: Tensor) -> Tensor:
-    """Return float32 [kv_heads, tokens, head_dim]."""
-    entries = stored.index_select(0, pages)
+    """Return a float32 copy, [sequences, kv_heads, slots, head_dim]."""
+    entries = stored.index_select(0, pages.flatten())
     if scales is not None:
-        entries = decode_e4m3(entries, scales.index_select(0, pages))
+        entries = decode_e4m3(entries, scales.index_select(0, pages.flatten()))
     elif kind == "fp8_e5m2":
         entries = decode_e5m2(entries)
-    return entries.transpose(0, 1).flatten(1, 2).float()
+    return torch.unflatten(entries, 0, pages.shape).transpose(1, 2).flatten(2, 3).float()
 
 
-def _attend_one(queries: Tensor, keys: Tensor, values: Tensor, shape: AttentionShape) -> Tensor:
-    """Attend from the last tokens of one sequence, [tokens, heads, head_dim], to the keys up to theirs."""
-    tokens, heads, _ = queries.shape
-    kv_heads, length, _ = keys.shape
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, ages: Tensor, shape: AttentionShape) -> Tensor:
+    """Attend from the last tokens of each sequence, [sequences, tokens, heads, head_dim], to the keys up to theirs."""
+    sequences, tokens, heads, _ = queries.shape
+    _, kv_heads, slots, _ = keys.shape
     # Heads of zeros fill up the short groups, so that no KV head has to be copied.
     padding = (shape.head_offset, kv_heads * shape.group_size - shape.head_offset - heads)
-    queries = torch.unflatten(F.pad(queries, (0, 0, *padding)), 1, (kv_heads, -1)) * shape.scale
-    result = torch.empty_like(queries)
-    band_tokens = max(_SCORES // (kv_heads * shape.group_size * length), 1)
+    queries = torch.unflatten(F.pad(queries, (0, 0, *padding)), 2, (kv_heads, -1)) * shape.scale
+    result, query_ages = torch.empty_like(queries), torch.arange(tokens - 1, -1, -1, device=keys.device)
+    band_tokens = max(_SCORES // (sequences * kv_heads * shape.group_size * slots), 1)
     for start in range(0, tokens, band_tokens):
         band = slice(start, start + band_tokens)
-        seen = length - tokens + min(band.stop, tokens)
-        positions = torch.arange(seen, device=keys.device)
-        distances = positions[length - tokens + start :, None] - positions
-        hidden = (distances < 0) | (distances >= (shape.window or seen))
-        scores = torch.einsum("thgf,hcf->hgtc", queries[band], keys[:, :seen])
+        seen = slots - max(tokens - band.stop, 0)
+        distances = ages[:, None, None, None, :seen] - query_ages[band, None]
+        hidden = (distances < 0) | (distances >= (shape.window or slots))
+        scores = torch.einsum("sthgf,shcf->shgtc", queries[:, band], keys[:, :, :seen])
         if shape.soft_cap is not None:
             scores = (scores / shape.soft_cap).tanh() * shape.soft_cap
         weights = scores.masked_fill_(hidden, -math.inf).softmax(-1)
-        result[band] = torch.einsum("hgtc,hcf->thgf", weights, values[:, :seen])
-    return result.flatten(1, 2)[:, shape.head_offset : shape.head_offset + heads]
+        result[:, band] = torch.einsum("shgtc,shcf->sthgf", weights, values[:, :, :seen])
+    return result.flatten(2, 3).flatten(0, 1)[:, shape.head_offset : shape.head_offset + heads]

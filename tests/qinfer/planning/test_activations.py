@@ -19,6 +19,7 @@ def test_the_estimate_covers_the_measured_peak_of_a_full_step(tiny, tmp_path, mo
     """The reference backend's fixed scratch would dwarf a tiny model's step, so it shrinks, with its allowance."""
     monkeypatch.setattr("qkernels.reference._DECODED_WEIGHTS", 1 << 15)
     monkeypatch.setattr("qkernels.reference._SCORES", 1 << 17)
+    monkeypatch.setattr("qkernels.reference._BATCHED_KEYS", 1 << 15)
     monkeypatch.setattr(activations, "_REFERENCE_SCRATCH_BYTES", activations._REFERENCE_SCRATCH_BYTES >> 5)
     folder = edited_copy(tiny(name), tmp_path / "model", {"max_position_embeddings": 1024})
     settings = {"max_num_batched_tokens": 1024, "max_num_seqs": 8, "max_model_len": 1024}
