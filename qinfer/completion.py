@@ -25,6 +25,8 @@ class Detokenizer:
     def add(self, token: int) -> str:
         self._pending.append(token)
         text = self.flush()
+        if not text:  # a run of skipped tokens would be decoded again and again
+            del self._pending[:-_MOST_CONTEXT_TOKENS]
         if not text or text.endswith(_INCOMPLETE):
             return ""
         self._context, self._pending = self._pending, []

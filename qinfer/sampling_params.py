@@ -40,7 +40,7 @@ class SamplingParams:
         self.presence_penalty = number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = number("frequency_penalty", self.frequency_penalty, -2, 2)
         if self.seed is not None:
-            self.seed = whole_number("seed", self.seed)
+            self.seed = None if self.seed == -1 else whole_number("seed", self.seed)
         if self.max_tokens is not None:
             self.max_tokens = whole_number("max_tokens", self.max_tokens, 1)
         if self.logprobs is not None:

@@ -36,6 +36,10 @@ class Tokenizer:
             self.inner.chat_template = read_json(path).get("chat_template")
         if isinstance(self.inner.chat_template, str):
             self.inner.chat_template = self.inner.chat_template.removeprefix("\ufeff")
+        # Beside the special tokens, those that a message cannot spell. Templates look for <think> in messages.
+        if getattr(self.inner, "chat_control_tokens", None) is None:
+            added, template = self.inner.get_added_vocab(), str(self.inner.chat_template)
+            self.inner.chat_control_tokens = [t for t in added if t.strip() and t in template and "think" not in t]
         self._pieces: dict[int, str] = {token: piece for piece, token in self.inner.get_vocab().items()}
         self.longest_piece = max(map(len, self._pieces.values()), default=1)
         self._bytes: dict[int, bytes] = {}

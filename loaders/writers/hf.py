@@ -36,6 +36,9 @@ class HfWriter:
                 for expert in range(spec.experts.count):
                     self._add_linears(layer, expert, types.layers)
         self._encoding = self._choose_encoding()
+        if isinstance(self._encoding, GptqEncoding) and model.head is None:
+            # auto-gptq would load zeros into a tied head that is not stored, and then tie the embedding to those.
+            self._modules.append(Export(model.spec.family.head, model.embedding, range(model.spec.vocab_size)))
 
         blanks = {name: blank(tensor.dtype, *tensor.shape) for name, tensor in self._vectors.items()}
         for module in self._modules:

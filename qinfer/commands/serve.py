@@ -32,7 +32,7 @@ _KOBOLD = "--launch-kobold-api"
     f"{_KOBOLD} --disable-log-stats --disable-log-requests --disable-custom-all-reduce --worker-use-ray "
     "--enable-prefix-caching --enable-chunked-prefill",
     with_values="--block-size --max-paddings --swap-space --max-context-len-to-capture --max-seq-len-to-capture "
-    "--distributed-executor-backend --tokenizer-mode --uvicorn-log-level",
+    "--distributed-executor-backend --tokenizer-mode --uvicorn-log-level --max-log-len",
 )
 def serve(
     host: str,
@@ -45,7 +45,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's API.
 
-    MODEL is a Hub name or a folder; the default is HuggingFaceTB/SmolLM2-135M-Instruct. The command lines of vLLM and
+    MODEL is a Hub name or a folder; the default is HuggingFaceTB/SmolLM2-135M-Instruct. The usual flags of vLLM and
     Aphrodite work too. SIGTERM lets open requests finish.
     """
     from ..server.serving import serve

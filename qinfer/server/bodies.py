@@ -11,12 +11,12 @@ from .errors import ApiError
 
 MOST_N, MOST_PROMPTS, MOST_LOGPROBS, MOST_LISTED = 128, 1024, 20, 1024
 MOST_STOPS, LONGEST_STOP = 64, 1024
-DEEPEST_NESTING = 32
+DEEPEST_NESTING, MOST_BRACKETS, MOST_MESSAGES = 32, 250_000, 10_000
 
 # They cannot change an answer.
 _IGNORED = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"}
-    | {"prompt_cache_key", "prompt_cache_retention", "cache_prompt", "request_id", "priority"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "request_id", "priority"}
     # They only tune samplers that are refused if they are switched on.
     | {"mirostat_tau", "mirostat_eta", "dynatemp_exponent", "smoothing_curve", "xtc_threshold"}
     | {"dry_base", "dry_allowed_length", "dry_sequence_breakers"}
@@ -28,6 +28,8 @@ _SWITCHED_OFF: dict[str, tuple[object, ...]] = {
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "spaces_between_special_tokens": (True, False),
+    **dict.fromkeys(("do_sample", "add_bos_token"), (True,)),
+    **dict.fromkeys(("guided_json", "json_schema", "web_search_options", "prompt_logprobs"), ()),
     **dict.fromkeys(("length_penalty", "typical_p", "tfs"), (1,)),
 }
 
@@ -41,8 +43,13 @@ class _Strict(BaseModel):
         """Clients send every parameter that they know of, most as null or switched off."""
         if not isinstance(given, dict):
             return given
-        known = cls.model_fields
-        return {k: v for k, v in given.items() if v is not None and (k in known or not _is_idle(k, v))}
+        kept = {k: v for k, v in given.items() if v is not None and (k in cls.model_fields or not cls._is_idle(k, v))}
+        # JSON does not tell 4.0 from 4.
+        return {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in kept.items()}
+
+    @staticmethod
+    def _is_idle(name: str, value: object) -> bool:
+        return name in _IGNORED or (value in _SWITCHED_OFF[name] if name in _SWITCHED_OFF else not value)
 
 
 class Body(_Strict):
@@ -73,7 +80,7 @@ class Generating(Body):
     return_token_ids: bool = False
     best_of: int | None = None
     max_tokens: int | None = None
-    max_completion_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
 
     n: Annotated[int, Field(ge=1, le=MOST_N)] = 1
     temperature: float | None = None
@@ -86,7 +93,7 @@ class Generating(Body):
     logit_bias: Annotated[dict[str, float], Field(max_length=MOST_LISTED)] | None = None
     seed: int | None = None
     stop: Annotated[list[Annotated[str, Field(max_length=LONGEST_STOP)]], Field(max_length=MOST_STOPS)] = []
-    stop_token_ids: Annotated[list[int], Field(max_length=MOST_LISTED, fail_fast=True)] = []
+    stop_token_ids: Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=MOST_LISTED, fail_fast=True)] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -98,7 +105,7 @@ class Generating(Body):
 
     def sampling(self, default_max_tokens: int | None) -> dict[str, Any]:
         """The arguments of SamplingParams that the request sets."""
-        if self.best_of not in (None, self.n):
+        if self.best_of not in (None, 1, self.n):
             raise ApiError(400, "best_of is not supported unless it equals n. Leave it out.", "best_of")
         given = {name: getattr(self, name) for name in self.model_fields_set & SAMPLING_FIELDS}
         if given.get("top_p") == 0:  # OpenAI allows it, and keeps the likeliest token
@@ -117,6 +124,11 @@ class CompletionBody(Generating):
     logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] | None = None
     add_special_tokens: bool = True
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_a_chats_switch(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return given | {"logprobs": None} if given.get("logprobs") is False else given
+
     def prompts(self) -> list[str | list[int]]:
         listed = self.prompt if isinstance(self.prompt, list) and not _are_ids(self.prompt) else [self.prompt]
         if len(listed) > MOST_PROMPTS:
@@ -133,6 +145,11 @@ class ChatMessage(_Strict):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
 
+    @staticmethod
+    def _is_idle(name: str, value: object) -> bool:
+        """Clients keep notes of their own in messages."""
+        return not value or name not in ("tool_calls", "function_call", "audio")
+
     def for_template(self) -> dict[str, Any]:
         if self.content is None and self.role != "assistant":
             raise ApiError(400, f"A {self.role} message has no content.", "messages")
@@ -144,7 +161,7 @@ class ChatMessage(_Strict):
 
 
 class Templated(Body):
-    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -156,7 +173,7 @@ class ChatBody(Generating, Templated):
 
 
 class TokenizeBody(Templated):
-    messages: Annotated[list[ChatMessage], Field(fail_fast=True)] = []
+    messages: Annotated[list[ChatMessage], Field(max_length=MOST_MESSAGES, fail_fast=True)] = []
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
@@ -166,15 +183,14 @@ class DetokenizeBody(Body):
     tokens: Annotated[list[int], Field(fail_fast=True)]
 
 
-def _is_idle(name: str, value: object) -> bool:
-    return name in _IGNORED or (value in _SWITCHED_OFF[name] if name in _SWITCHED_OFF else not value)
-
-
 def _are_ids(value: object) -> bool:
     return isinstance(value, list) and all(type(each) is int for each in value)
 
 
 def _json_object(content: bytes) -> dict[str, Any]:
+    # Parsing millions of lists would hold up every other request for seconds.
+    if content.count(b"[") + content.count(b"{") > MOST_BRACKETS:
+        raise ApiError(400, f"The body has more than {MOST_BRACKETS} opening brackets. Send less at a time.")
     too_deep = ApiError(400, f"The body nests more than {DEEPEST_NESTING} levels deep.")
     try:
         body = json.loads(content)

@@ -14,6 +14,8 @@ from .bodies import SAMPLING_FIELDS, ChatBody, CompletionBody, DetokenizeBody, T
 from .errors import ApiError
 
 _DEFAULT_COMPLETION_TOKENS = 16
+# Tokenizing takes some 400 bytes for each character.
+_LONGEST_TEXT, _CHARACTERS_PER_TOKEN = 1 << 20, 16
 
 
 class Intake:
@@ -49,6 +51,7 @@ class Intake:
             if body.prompt is None:
                 tokens = self._encode_chat(body, must_fit=False)
             else:
+                self._check_characters(len(body.prompt), "prompt", must_fit=False)
                 tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
         pieces = tokenizer.inner.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         return {"count": len(tokens), "max_model_len": self._engine.context, "tokens": tokens, "token_strs": pieces}
@@ -83,8 +86,8 @@ class Intake:
             if name in reserved or isinstance(value, dict | list):
                 raise ApiError(400, f"chat_template_kwargs.{name:.80} is not supported.", "chat_template_kwargs")
         messages = [message.for_template() for message in body.messages]
-        if must_fit:
-            self._check_characters(sum(len(text_of(message["content"]) or "") + 1 for message in messages), "messages")
+        characters = sum(len(text_of(message["content"]) or "") + 1 for message in messages)
+        self._check_characters(characters, "messages", must_fit)
         opens_answer = (
             not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
         )
@@ -96,10 +99,11 @@ class Intake:
             **body.chat_template_kwargs,
         )
 
-    def _check_characters(self, count: int, source: str) -> None:
+    def _check_characters(self, count: int, source: str, must_fit: bool = True) -> None:
         """Tokenizing megabytes takes seconds, and cannot make them fit."""
         context = self._engine.context
-        if count > context * self._engine.tokenizer.longest_piece:
+        is_hopeless = must_fit and count > context * self._engine.tokenizer.longest_piece
+        if is_hopeless or count > max(_LONGEST_TEXT, _CHARACTERS_PER_TOKEN * context):
             message = f"The prompt has {count} characters, but the context holds {context} tokens. Shorten it."
             raise ApiError(400, message, source, "context_length_exceeded")
 

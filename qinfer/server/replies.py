@@ -31,6 +31,9 @@ class Reply(ABC):
         choices = [self._choice(place, each.output.text) for place, each in enumerate(self.completions)]
         return self._head | {"choices": choices, "usage": self._usage()}
 
+    def has_begun(self, place: int) -> bool:
+        return self._tokens_sent[place] > 0
+
     def opening_chunks(self) -> Iterator[Json]:
         yield from ()
 

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any, TypeVar
 
@@ -25,7 +26,9 @@ from .replies import ChatReply, CompletionReply, Reply
 from .settings import ServerSettings
 
 AnyBody = TypeVar("AnyBody", bound=Body)
-# A larger body is parsed on a thread.
+Given = TypeVar("Given")
+Made = TypeVar("Made")
+# Larger bodies have a thread of their own, where they wait only for each other.
 _SMALL_BODY_BYTES = 1 << 16
 
 
@@ -52,26 +55,29 @@ class _Service:
         self._intake, self.metrics = Intake(engine, settings.chat_template), Metrics(engine.cluster)
         self._started = int(time.time())
         self._sequences = 0
+        self._for_large_bodies = ThreadPoolExecutor(1)
 
     async def chat(self, request: Request) -> Response:
         arrival, body = time.monotonic(), await self._parse(ChatBody, request)
         self._admit(body.n, request)
-        completions = await asyncio.to_thread(self._intake.chat, body)
+        completions = await self._aside(request, self._intake.chat, body)
         return await self._respond(ChatReply(body, completions, self._name, self._engine.tokenizer), request, arrival)
 
     async def complete(self, request: Request) -> Response:
         arrival, body = time.monotonic(), await self._parse(CompletionBody, request)
         self._admit(body.n * len(body.prompts()), request)
-        completions = await asyncio.to_thread(self._intake.completions, body)
+        completions = await self._aside(request, self._intake.completions, body)
         reply = CompletionReply(body, completions, self._name, self._engine.tokenizer_if_any)
         return await self._respond(reply, request, arrival)
 
     async def tokenize(self, request: Request) -> Response:
-        return json_response(await asyncio.to_thread(self._intake.tokenize, await self._parse(TokenizeBody, request)))
+        return json_response(
+            await self._aside(request, self._intake.tokenize, await self._parse(TokenizeBody, request))
+        )
 
     async def detokenize(self, request: Request) -> Response:
         body = await self._parse(DetokenizeBody, request)
-        return json_response(await asyncio.to_thread(self._intake.detokenize, body))
+        return json_response(await self._aside(request, self._intake.detokenize, body))
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self._card()]})
@@ -93,10 +99,13 @@ class _Service:
         return card | {"max_model_len": self._engine.context}
 
     async def _parse(self, kind: type[AnyBody], request: Request) -> AnyBody:
-        content = request.state.body
-        body = kind.parse(content) if len(content) < _SMALL_BODY_BYTES else await asyncio.to_thread(kind.parse, content)
+        body = await self._aside(request, kind.parse, request.state.body)
         self._check_name(body.model or self._name)
         return body
+
+    async def _aside(self, request: Request, work: Callable[[Given], Made], given: Given) -> Made:
+        threads = None if len(request.state.body) < _SMALL_BODY_BYTES else self._for_large_bodies
+        return await asyncio.get_running_loop().run_in_executor(threads, work, given)
 
     def _check_name(self, name: str) -> None:
         if name != self._name:
@@ -144,12 +153,17 @@ async def _events(reply: Reply, updates: AsyncGenerator[tuple[int, str], None]) 
     def event(data: object) -> str:
         return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
+    def chunk_event(place: int, piece: str) -> str:
+        return event(chunk) if (chunk := reply.chunk(place, piece)) else ""
+
     # The role goes out with the first token, since clients time that by the first chunk.
     opening = "".join(map(event, reply.opening_chunks()))
     try:
         async for place, piece in updates:
-            if chunk := reply.chunk(place, piece):
-                yield opening + event(chunk)
+            # The scores of an echoed prompt may be megabytes.
+            is_large = reply.completions[place].prompt_scores and not reply.has_begun(place)
+            if text := await asyncio.to_thread(chunk_event, place, piece) if is_large else chunk_event(place, piece):
+                yield opening + text
                 opening = ""
         ending = list(reply.closing_chunks())
     except ApiError as error:

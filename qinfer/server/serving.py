@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import signal
 import socket
+import sys
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -27,6 +28,7 @@ _KEEP_ALIVE_S = 75
 
 
 def serve(flags: dict[str, Any], settings: ServerSettings) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # while the model loads
     with leading(flags) as (options, cohort), _listen(settings) as listener, ExitStack() as loaded:
         with prepared(options, cohort=cohort) as setup:
             engine = loaded.enter_context(closing(Engine(setup, cohort)))
@@ -71,6 +73,8 @@ class _Server(uvicorn.Server):
         if self._cluster.ending:
             self.config.timeout_graceful_shutdown = _DRAIN_AFTER_FAILURE_S
             return True
+        if self.should_exit and (count := len(self.server_state.tasks)):
+            _log.warning(f"Finishing {count} open request(s). Ctrl-C ends them now.")
         return await super().on_tick(counter)
 
 

@@ -2,8 +2,9 @@
 
 import json
 import os
-from contextlib import suppress
+import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..loaders import QinferError, first_line, user_path
 from ..text_input import decode_text
@@ -38,12 +39,23 @@ def read_chat_template(given: str) -> str:
         if "{{" not in given and "{%" not in given:
             raise QinferError(f"Cannot read --chat-template {given}: {error.strerror}. Give a Jinja file.") from None
         template, given = given, "--chat-template"
-    with suppress(ValueError, TypeError, KeyError, RecursionError):  # a tokenizer_config.json or chat_template.json
-        template = json.loads(template)["chat_template"]
+    if re.search(r'"chat_template"\s*:', template):
+        template = _template_in_json(template, given)
     if not isinstance(template, str) or "messages" not in template:
         raise QinferError(f"{given} is no chat template: it makes no use of `messages`. Give a Jinja template.")
     _check_syntax(template, given)
     return template
+
+
+def _template_in_json(text: str, source: str) -> Any:
+    """A tokenizer_config.json or a chat_template.json, which may list several by name."""
+    try:
+        found = json.loads(text)["chat_template"]
+        return {each["name"]: each["template"] for each in found}["default"] if isinstance(found, list) else found
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise QinferError(
+            f"Cannot take the default chat_template from the JSON in {source} ({error}). Correct it."
+        ) from None
 
 
 def _check_syntax(template: str, source: str) -> None:

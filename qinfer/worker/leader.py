@@ -73,12 +73,14 @@ class Leader:
     def _result(self, job: _Job, logits: Tensor) -> Result | None:
         sequence, sampling = job.sequence, job.request.sampling
         at_end = sequence.reported == len(sequence.tokens)
+        # A NaN or an infinity shows in the extremes, which are quicker to find.
+        if overflowed := not all(extreme.isfinite() for extreme in logits.aminmax()):
+            self._scheduler.disown_pages(sequence)
         if sampling is None:
             if at_end:
                 self._finish(sequence.id)
             return Logits(logits.float().cpu().numpy())
-        # A NaN or an infinity shows in the extremes, which are quicker to find.
-        if not all(extreme.isfinite() for extreme in logits.aminmax()):
+        if overflowed:
             self._finish(sequence.id)
             return Overflow()
 

@@ -44,6 +44,13 @@ class PagePool:
         if self._pages.setdefault(key, page) == page:
             self._keys[page] = key
 
+    def forget(self, key: bytes) -> None:
+        if (page := self._pages.pop(key, None)) is not None:
+            del self._keys[page]
+            if page in self._kept:
+                del self._kept[page]
+                self._blank.append(page)
+
     def release(self, pages: Iterable[int]) -> None:
         for page in pages:
             self._holders[page] -= 1

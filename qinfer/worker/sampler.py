@@ -11,6 +11,9 @@ from torch import Tensor
 from ..messages import Score
 from ..sampling_params import SamplingParams
 
+# A GPU divides by way of the reciprocal, which must be finite.
+_COLDEST = 1e-30
+
 
 class Sampler:
     """It has its own random numbers, so a seeded answer does not depend on the batch, the device or the rank count."""
@@ -35,7 +38,7 @@ class Sampler:
         """Apply biases, penalties, temperature, top-k, top-p and min-p, in that order."""
         params = self._params
         logits = self._penalized(logits)
-        logits = (logits - logits.max()) / params.temperature
+        logits = (logits - logits.max()) / max(params.temperature, _COLDEST)
         if 0 < params.top_k < len(logits):
             logits = logits.masked_fill(logits < logits.topk(params.top_k).values[-1], -math.inf)
         weights = logits.softmax(0)

@@ -1,6 +1,7 @@
 """Which tokens run in the next step, and in which pages. It touches no tensor."""
 
 import hashlib
+import itertools
 from array import array
 from collections import deque
 from collections.abc import Collection
@@ -74,6 +75,11 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         (self._running if sequence.tables else self._waiting).remove(sequence)
         self._release(sequence)
+
+    def disown_pages(self, sequence: Sequence) -> None:
+        """No other sequence is to find them. An overflow at one token spoils the earlier ones of its chunk too."""
+        for pool, key in itertools.product(self._pools.values(), sequence.keys):
+            pool.forget(key)
 
     def next_step(self) -> list[tuple[Sequence, Chunk]]:
         """Return the chunks to run, shortest first, and count them as cached.

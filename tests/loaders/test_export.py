@@ -12,7 +12,7 @@ from qinfer.loaders.writers import hf
 from tests.loaders.test_formats import CHECKPOINTS, FORMATS, TOLERANCE, assert_matches
 from tests.models import edited_copy, oracle, oracle_logits, prompt_ids, relative_error, stored_tensors
 from tests.quantizers import bitsandbytes, decoded_by_auto_gptq, gptq, quantized_copy
-from tests.ranks import logits_of
+from tests.ranks import logits_of, plans_of
 
 
 @pytest.fixture(autouse=True)
@@ -127,3 +127,11 @@ def test_text_files_come_along_as_other_tools_can_read_them(tiny, tmp_path, conv
         transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, tokenize=False) == "<s>[user] Hi\n"
     )
     assert "auto_map" not in json.loads((folder / "config.json").read_bytes())
+
+
+def test_a_tied_head_is_stored_for_auto_gptq_but_held_once(tiny, tmp_path, converted):
+    quantized, _ = quantized_copy(tiny("llama"), tmp_path, *gptq(symmetric=True))
+    exported = converted(quantized, as_hf=True)
+    stored = stored_tensors(exported)
+    assert torch.equal(stored["lm_head.weight"], stored["model.embed_tokens.weight"])
+    assert "head" not in plans_of(exported)[1][0].cuts.matrices

@@ -229,3 +229,19 @@ def test_logprobs_are_those_of_transformers_whatever_the_sampling(llm, tiny):
 def test_a_template_cannot_leave_its_sandbox(llm):
     with pytest.raises(QinferError, match="unsafe"):
         llm.chat([{"role": "user", "content": "Hi"}], chat_template="{{ messages.__class__.__mro__ }}")
+
+
+def test_an_overflow_does_not_spoil_the_prefix_for_others(tiny, tmp_path):
+    def overflow_at_token_77(tensors):
+        tensors["model.embed_tokens.weight"][:, 0] = 0
+        tensors["model.embed_tokens.weight"][77, 0] = 100
+        tensors["model.layers.0.self_attn.v_proj.weight"][:, 0] = 60_000
+
+    with LLM(edited_copy(tiny("mistral"), tmp_path / "model", tensors=overflow_at_token_77), dtype="float16") as llm:
+        with pytest.raises(QinferError, match="overflowed"):
+            answer(llm, [*range(40), 77])
+        assert len(answer(llm, [*range(40), 5]).token_ids) == 24
+
+
+def test_a_seed_of_minus_one_is_none_as_in_vllm(llm):
+    assert len({tuple(answer(llm, "Hi", temperature=2, seed=-1).token_ids) for _ in range(2)}) == 2

@@ -212,7 +212,11 @@ def test_parameters_that_are_switched_off_or_harmless_are_accepted(server):
         "tfs": 1.0,
     }
     idle |= {"stop": None, "logit_bias": None, "mirostat_tau": 5, "best_of": 1, "grammar": ""}
-    assert chat(server, max_tokens=3, extra_body=idle).choices == chat(server, max_tokens=3).choices
+    assert complete(server, "Hi", max_tokens=2.0, logprobs=False).usage.completion_tokens == 2
+    assert (
+        chat(server, [HI[0] | {"type": "text"}], max_tokens=3, extra_body=idle).choices
+        == chat(server, max_tokens=3).choices
+    )
 
 
 @pytest.mark.parametrize(
@@ -226,6 +230,7 @@ def test_parameters_that_are_switched_off_or_harmless_are_accepted(server):
                 "chat_template": "{{ 1 }}",
                 "chat_template_kwargs": {"chat_template": "{{ 1 }}"},
                 "typical_p": 0.5,
+                "do_sample": False,
                 "top_logprobs": 2,
                 "n": 129,
                 "temperature": -1,
@@ -237,6 +242,8 @@ def test_parameters_that_are_switched_off_or_harmless_are_accepted(server):
             }.items()
         ),
         ("chat/completions", {"messages": []}, "messages"),
+        ("chat/completions", {"messages": [HI[0] | {"tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        ("completions", {"prompt": "Hi", "metadata": [[]] * 300_000}, None),
         ("chat/completions", {"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ("chat/completions", {"messages": [{"role": "user", "content": "\ud800"}]}, "messages"),

@@ -40,7 +40,8 @@ def test_aphrodites_line_works_and_sigterm_drains(tiny, tmp_path):
         stream = server.client.chat.completions.create(model="dolf", messages=HI, stream=True, **options)
         server.process.terminate()
         assert list(stream)[-1].usage.completion_tokens == 12
-        assert (server.process.wait(30), server.process.stderr.read()) == (0, "")
+        assert server.process.wait(30) == 0
+        assert all("Finishing 1 open request" in line for line in server.process.stderr)
         assert (len(workers), any(map(is_alive, workers))) == (3, False)
 
 
@@ -78,7 +79,12 @@ def test_the_key_may_come_from_the_environment_but_never_be_empty(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("given", "words"), [("no/such.jinja", "Cannot read"), ("{% for m in messages %}", "not valid Jinja")]
+    ("given", "words"),
+    [
+        ("no/such.jinja", "Cannot read"),
+        ("{% for m in messages %}", "not valid Jinja"),
+        ('{"chat_template": "{{ messages }}",}', "from the JSON"),
+    ],
 )
 def test_a_bad_template_is_refused_at_the_start(given, words):
     with pytest.raises(QinferError, match=words):
