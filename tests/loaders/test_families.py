@@ -40,7 +40,7 @@ def test_every_family_has_a_tiny_model():
     ],
 )
 def test_logits_are_those_of_transformers(tiny, name, ranks, backend, quantization, decoded):
-    prompt = prompt_ids(tiny(name), 130 if backend == "torch" else 60)  # long enough for every ring to turn
+    prompt = prompt_ids(tiny(name), 130 if backend == "torch" else 60)  # long enough to leave every window
     logits = logits_of(tiny(name), prompt, ranks, backend, decoded, quantization=quantization)
     assert relative_error(logits, oracle_logits(oracle(tiny(name), quantization), prompt)) < TOLERANCE
 
