@@ -9,6 +9,8 @@ from torch import Tensor
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _FEW_TOKENS = range(2, 33)
+# oneDNN takes a millisecond to prepare for each new shape.
+_FEWEST_WEIGHTS = 1 << 16
 # From this many on, widening the weights costs less than it saves.
 _WIDENED_TOKENS = 4
 
@@ -24,7 +26,7 @@ def is_quick_as_it_is(x: Tensor) -> bool:
 
 def float_linear(x: Tensor, weights: Tensor) -> Tensor:
     """Return x @ weights.T in float32. A library repacks its second operand, so for few tokens that had better be x."""
-    if not (x.is_cpu and len(x) in _FEW_TOKENS and weights.numel()):
+    if not (x.is_cpu and len(x) in _FEW_TOKENS and weights.numel() >= _FEWEST_WEIGHTS):
         return F.linear(x, weights)
     if _HAS_ONEDNN and platform.machine() == "x86_64":
         product: Tensor = torch.ops.mkldnn._linear_pointwise(weights.contiguous(), x.contiguous(), None, "none", [], "")

@@ -82,7 +82,14 @@ def test_other_shapes_and_settings(tiny, tmp_path, case):
     model, make = FORMATS[case]
     folders = quantized_copy(tiny(model), tmp_path, *make())
     assert_matches(*folders, counts=(1, 2, 5))
-    assert_matches(*folders, counts=[2], backend="triton")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[pytest.mark.slow] * (FORMATS[c][0] in ("llama", "phi3"))) for c in FORMATS]
+)
+def test_other_shapes_and_settings_in_triton(tiny, tmp_path, case):
+    model, make = FORMATS[case]
+    assert_matches(*quantized_copy(tiny(model), tmp_path, *make()), counts=[2], backend="triton")
 
 
 def test_modules_may_differ_in_bits_and_groups_or_stay_in_16_bits(tiny, tmp_path):

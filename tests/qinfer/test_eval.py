@@ -78,6 +78,7 @@ def test_what_cannot_be_compared_is_refused(tiny, ids):
         evaluate(parse_options(tiny("llama-ragged")), ids[0])
 
 
+@pytest.mark.slow
 def test_the_published_figures_of_fp8(real_model, shared):
     options = parse_options(real_model, quantization="fp8", dtype="float32")
     quality = evaluate(options, shared / "text" / "wikitext2-test.txt", count=8)

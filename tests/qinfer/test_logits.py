@@ -19,7 +19,7 @@ TOLERANCE = 1e-4
         ("llama", 1, None, "torch"),
         ("llama", 4, None, "torch"),
         ("llama", 5, "nf4", "torch"),
-        ("llama", 2, "fp8", "triton"),
+        pytest.param("llama", 2, "fp8", "triton", marks=pytest.mark.slow),
         ("llama-ragged", 4, "nf4", "torch"),
         ("phi3", 3, None, "torch"),
         ("gemma2", 2, "nf4", "triton"),

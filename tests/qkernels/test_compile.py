@@ -23,7 +23,8 @@ def run_compiling(script, *arguments):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+# sm_86 has the instructions that we use of these two, and no more shared memory.
+@pytest.mark.parametrize("arch", [pytest.param(a, marks=[pytest.mark.slow] * (a in (80, 89))) for a in SHARED_MEMORY])
 def test_every_kernel_compiles_for_the_card_and_fits_it(arch):
     kernels = run_compiling("compiler", arch)
     assert {kernel["kernel"] for kernel in kernels} == {"matvec", "matmul", "_attend", "_write_cache"}
