@@ -1,5 +1,6 @@
 """The paged KV cache of one layer, and what attention must know to read it."""
 
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -41,7 +42,7 @@ class CacheLayout:
 
     @property
     def page_bytes(self) -> int:
-        return self.empty(1, torch.device("meta")).nbytes
+        return _page_bytes_of(self)
 
     def empty(self, pages: int, device: torch.device) -> KVCache:
         slots = (pages, self.kv_heads, PAGE_TOKENS)
@@ -83,3 +84,9 @@ class PagedBatch:
     page_table: Tensor
     decode_count: int  # this many sequences, which come first, bring one token each
     longest_query: int
+
+
+# A search for a plan asks for every layer of every rank, many times over.
+@functools.lru_cache(maxsize=256)
+def _page_bytes_of(layout: CacheLayout) -> int:
+    return layout.empty(1, torch.device("meta")).nbytes

@@ -107,7 +107,7 @@ def _facts(plan: Forecast) -> Iterator[tuple[str, str]]:
         without = plan.decode_tokens_per_s_without_offload
         cost = f", which costs {1 - short / without:.0%} of the speed (estimate)" if short and without else ""
         yield "Offload", f"{offloaded / GIB:.2f} GiB in host memory{cost}"
-    if plan.quant == "nf4" and "--quant nf4" in (plan.command or ""):
+    if "--quant nf4" in (plan.command or ""):
         yield "Quality", "--quant gptq is about as small and better, but has to calibrate first"
 
 

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 
 from ..loaders import ModelSpec
@@ -74,7 +75,7 @@ class Leader:
         sequence, sampling = job.sequence, job.request.sampling
         at_end = sequence.reported == len(sequence.tokens)
         # A NaN or an infinity shows in the extremes, which are quicker to find.
-        if overflowed := not all(extreme.isfinite() for extreme in logits.aminmax()):
+        if overflowed := not torch.stack(logits.aminmax()).isfinite().all():
             self._scheduler.disown_pages(sequence)
         if sampling is None:
             if at_end:
