@@ -41,7 +41,7 @@ def load_weights(
     for blocks in empty.values():
         for block, cut, pieces in blocks:
             _fill(block.matrix, cut, pieces, device)
-            on_progress(block.matrix.nbytes)
+            on_progress(block.matrix_bytes)
     return RankWeights({name: Stack(tuple(block for block, _, _ in own)) for name, own in empty.items()}, vectors)
 
 

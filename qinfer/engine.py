@@ -63,7 +63,8 @@ class Engine:
         self.context = size.context
         if self.context < self.spec.max_context and not budget.options.max_model_len:
             _log.warning(f"The context is {self.context} tokens, the longest that fits. {_FOR_MORE_CONTEXT}")
-        self.cluster.tell_each([Limits(size.pages, budget.step_tokens, budget.options.max_num_seqs)] * len(loaded))
+        sequences = min(len(lengths), budget.options.max_num_seqs) if lengths else budget.options.max_num_seqs
+        self.cluster.tell_each([Limits(size.pages, budget.step_tokens, sequences)] * len(loaded))
         ready = self.cluster.replies(Ready)
         self.ranks = [
             RankMemory(a.weight_bytes, b.kv_bytes, a.offloaded_bytes) for a, b in zip(loaded, ready, strict=True)

@@ -46,8 +46,7 @@ class LLM:
 
     Several threads may call it at once, and their requests are batched together.
     The workers end with `close`, at the end of a `with` block, or when this object or its process does.
-    `trust_remote_code` and `enforce_eager` are accepted for vLLM scripts: a checkpoint's code is never run, and no
-    CUDA graphs are used.
+    `trust_remote_code` is accepted for vLLM scripts, but a checkpoint's code is never run.
     """
 
     def __init__(
@@ -102,6 +101,7 @@ class LLM:
             gpu_memory_utilization=gpu_memory_utilization,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
+            enforce_eager=enforce_eager,
             seed=seed,
             revision=revision,
             download_dir=download_dir,

@@ -76,6 +76,7 @@ class Options:
     gpu_memory_utilization: float
     max_num_seqs: int
     max_num_batched_tokens: int | None
+    enforce_eager: bool
     seed: int | None
 
     @property
@@ -111,6 +112,7 @@ def parse_options(
     gpu_memory_utilization: object = 0.9,
     max_num_seqs: object = 256,
     max_num_batched_tokens: object = None,
+    enforce_eager: bool = False,
     seed: object = None,
 ) -> Options:
     def optional(name: str, value: object, least: int | None) -> int | None:
@@ -156,6 +158,7 @@ def parse_options(
         gpu_memory_utilization=number("gpu_memory_utilization", gpu_memory_utilization, 0, 1, above_low=True),
         max_num_seqs=whole_number("max_num_seqs", max_num_seqs, 1),
         max_num_batched_tokens=optional("max_num_batched_tokens", max_num_batched_tokens, 1),
+        enforce_eager=bool(enforce_eager),
         seed=optional("seed", seed, None),
     )
 

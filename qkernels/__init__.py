@@ -1,8 +1,10 @@
 """Weight formats and the kernels that read them. Private to qinfer; knows nothing of models, files or ranks."""
 
-from .backend import Activation, Backend, BackendName, Matrix
-from .cache import PAGE_TOKENS, AttentionShape, CacheKind, CacheLayout, KVCache, PagedBatch
+from .backend import FLOAT16_LIMIT, Activation, Backend, BackendName, Norm, Rotation, Step
+from .cache import NO_SLOT, PAGE_TOKENS, AttentionShape, CacheKind, CacheLayout, KVCache, PagedBatch
+from .experts import Bank, Routes
 from .groups import WHOLE_ROW, Groups, RaggedGroups
+from .matrix import Matrix
 from .nf4 import NF4_BLOCK, NF4_LEVELS
 from .packing import pack_nibbles, unpack_nibbles
 from .reference import TorchBackend
@@ -25,14 +27,17 @@ from .weights import (
 __all__ = [
     "CODE_BITS",
     "COLUMN_TILE",
+    "FLOAT16_LIMIT",
     "NF4_BLOCK",
     "NF4_LEVELS",
+    "NO_SLOT",
     "PAGE_TOKENS",
     "WHOLE_ROW",
     "Activation",
     "AttentionShape",
     "Backend",
     "BackendName",
+    "Bank",
     "Block",
     "CacheKind",
     "CacheLayout",
@@ -40,12 +45,16 @@ __all__ = [
     "Groups",
     "KVCache",
     "Matrix",
+    "Norm",
     "PagedBatch",
     "QuantizedKind",
     "QuantizedWeight",
     "RaggedGroups",
+    "Rotation",
+    "Routes",
     "Rows",
     "Stack",
+    "Step",
     "TorchBackend",
     "Weight",
     "WeightKind",

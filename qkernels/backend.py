@@ -1,35 +1,40 @@
 """What every backend offers. Activations are float16, bfloat16 or float32, and sums are taken in float32."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from .cache import AttentionShape, KVCache, PagedBatch
-from .weights import Rows, Weight, WeightLayout
+from .experts import Bank
+from .matrix import Matrix
+from .stack import Stack
+from .weights import WeightLayout
 
 BackendName = Literal["torch", "triton"]
 Activation = Literal["silu", "gelu", "gelu_tanh"]
+Step = Callable[[], None]
+
+# Far enough below float16's largest number that rounding cannot reach it.
+FLOAT16_LIMIT = 60_000.0
 
 
-class Matrix(Protocol):
-    """A weight in the order that one backend reads best."""
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """An RMS norm over the last axis. `weight` is float32."""
 
-    @property
-    def nbytes(self) -> int: ...
+    weight: Tensor
+    eps: float
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        """All that `nbytes` counts, each contiguous. Their storage may be moved, so no view of them is kept."""
 
-    def write_rows(self, rows: Rows, band: Weight) -> None:
-        """Pack a band of rows into place, so that loading never holds the matrix twice."""
+@dataclass(frozen=True, slots=True)
+class Rotation:
+    """RoPE's float32 factors, [tokens, n] each. They turn the first 2n features of a head, feature i with i + n."""
 
-    def read_rows(self, rows: Tensor) -> Tensor:
-        """Return these rows as float32: an embedding look-up."""
-
-    def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
-        """Return x @ W.T: [tokens, columns] to [tokens, rows], in the dtype of x, or in float32 if `wide`."""
+    cos: Tensor
+    sin: Tensor
 
 
 class Backend(Protocol):
@@ -37,20 +42,37 @@ class Backend(Protocol):
     def warm_up_tokens(self) -> tuple[int, ...]:
         """Sizes of step that, run once each, leave nothing to be compiled or set up later."""
 
+    @property
+    def replayed_sizes(self) -> tuple[int, ...]:
+        """The numbers of decoding sequences for which a step is worth recording, in rising order."""
+
+    def record(self, step: Step) -> Step:
+        """Run the step, and return a quicker way to repeat its kernels on the same memory.
+
+        The step must not read a tensor's values on the host, and must leave its results in tensors that outlive it.
+        """
+
     def allocate(self, layout: WeightLayout, device: torch.device) -> Matrix:
         """Return an unfilled matrix. If it is quantized, its width must be a multiple of COLUMN_TILE."""
 
-    def write_cache(self, cache: KVCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-        """Store keys and values, [tokens, kv_heads, head_dim] each, in the cache's own format."""
+    def bank(self, stacks: Sequence[Stack]) -> Bank:
+        """Join one stack of each expert. Their storage must not move afterwards."""
+
+    def rms_norm(self, x: Tensor, norm: Norm, dtype: torch.dtype, update: Tensor | None = None) -> Tensor:
+        """Return [tokens, width] normalized, as `dtype`. An `update` is first added to x, in place."""
+
+    def rotate_and_cache(
+        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotation: Rotation, cache: KVCache, slots: Tensor
+    ) -> Tensor:
+        """Normalize and rotate queries and keys, store keys and values, and return the queries.
+
+        qkv:    [tokens, heads + 2 * kv_heads, head_dim], contiguous. If it is wider than the cache's compute type, it
+                saturates at FLOAT16_LIMIT
+        result: [tokens, heads, head_dim], in the compute type
+        """
 
     def attend(self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape) -> Tensor:
         """Return causal attention, [tokens, heads, head_dim] like `queries`. The step's own keys are in the cache."""
-
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        """Normalize the last axis in float32, which is the type of `weight`, and return the result as `dtype`."""
-
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Apply RoPE to the first 2n features of [tokens, heads, head_dim], given float32 [tokens, n] factors."""
 
     def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """Return activation(gate) * up for [tokens, 2 * width], the gate first."""

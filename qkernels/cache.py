@@ -11,6 +11,7 @@ from torch import Tensor
 CacheKind = Literal["plain", "fp8", "fp8_e5m2"]
 
 PAGE_TOKENS = 16
+NO_SLOT = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class KVCache:
     """
 
     kind: CacheKind
+    dtype: torch.dtype  # the compute dtype
     keys: Tensor
     values: Tensor
     key_scales: Tensor | None
@@ -50,9 +52,9 @@ class CacheLayout:
         # Not `empty_like`: on the meta device, that takes a second to import.
         keys = torch.empty(*slots, self.head_dim, dtype=dtype, device=device)
         if self.kind != "fp8":
-            return KVCache(self.kind, keys, keys.new_empty(keys.shape), None, None)
+            return KVCache(self.kind, self.dtype, keys, keys.new_empty(keys.shape), None, None)
         scales = torch.empty(slots, dtype=torch.float32, device=device)
-        return KVCache(self.kind, keys, keys.new_empty(keys.shape), scales, scales.new_empty(slots))
+        return KVCache(self.kind, self.dtype, keys, keys.new_empty(keys.shape), scales, scales.new_empty(slots))
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,18 +72,21 @@ class AttentionShape:
 class PagedBatch:
     """Where the tokens of one step sit in the cache. All tensors are contiguous int32.
 
-    The step's tokens are the last ones of their sequences, laid end to end.
+    The step's tokens are the last ones of their sequences, laid end to end. A backend that replays steps also gets
+    padding: decoding sequences with NO_SLOT and no context, whose attention is zero.
 
     slots:           [tokens] page * PAGE_TOKENS + place in the page
     query_starts:    [sequences + 1] where each sequence's tokens begin
     context_lengths: [sequences] counting this step's tokens
-    page_table:      [sequences, pages]; entries before a sequence's window are never read
+    pages:           each sequence's pages by position; those before its window are never read
+    page_starts:     [sequences] where each sequence's begin in `pages`
     """
 
     slots: Tensor
     query_starts: Tensor
     context_lengths: Tensor
-    page_table: Tensor
+    pages: Tensor
+    page_starts: Tensor
     decode_count: int  # this many sequences, which come first, bring one token each
     longest_query: int
 

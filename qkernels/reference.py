@@ -1,17 +1,20 @@
 """The `torch` backend: the readable reference that every other backend must agree with."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backend import Activation, Matrix
+from .backend import FLOAT16_LIMIT, Activation, Norm, Rotation, Step
 from .cache import PAGE_TOKENS, AttentionShape, CacheKind, KVCache, PagedBatch
 from .dense import float_linear, is_quick_as_it_is
+from .experts import Bank, LoopedBank
 from .fp8 import decode_e4m3, decode_e5m2, encode_e4m3, encode_e5m2
+from .matrix import Matrix
+from .stack import Stack
 from .weights import DenseWeight, Rows, Weight, WeightLayout
 
 # Weights decoded at a time, which bounds the scratch memory of a matmul.
@@ -24,11 +27,8 @@ _BATCHED_KEYS = 1 << 20
 
 @dataclass(frozen=True, slots=True)
 class RowMajorMatrix:
+    layout: WeightLayout
     weight: Weight
-
-    @property
-    def nbytes(self) -> int:
-        return self.weight.nbytes
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -62,16 +62,41 @@ class TorchBackend:
     def warm_up_tokens(self) -> tuple[int, ...]:
         return (1,)
 
-    def allocate(self, layout: WeightLayout, device: torch.device) -> Matrix:
-        return RowMajorMatrix(layout.empty(device))
+    @property
+    def replayed_sizes(self) -> tuple[int, ...]:
+        return ()
 
-    def write_cache(self, cache: KVCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    def record(self, step: Step) -> Step:
+        step()
+        return step
+
+    def allocate(self, layout: WeightLayout, device: torch.device) -> Matrix:
+        return RowMajorMatrix(layout, layout.empty(device))
+
+    def bank(self, stacks: Sequence[Stack]) -> Bank:
+        return LoopedBank(stacks)
+
+    def rms_norm(self, x: Tensor, norm: Norm, dtype: torch.dtype, update: Tensor | None = None) -> Tensor:
+        return _normalized(x if update is None else x.add_(update), norm).to(dtype)
+
+    def rotate_and_cache(
+        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotation: Rotation, cache: KVCache, slots: Tensor
+    ) -> Tensor:
+        kv_heads = cache.keys.shape[1]
+        queries, keys, values = qkv.float().tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+        if norms:
+            queries, keys = _normalized(queries, norms[0]), _normalized(keys, norms[1])
+        limit = math.inf if qkv.dtype == cache.dtype else FLOAT16_LIMIT
+        heads = (_rotated(queries, rotation), _rotated(keys, rotation), values)
+        queries, keys, values = (each.clamp(-limit, limit).to(cache.dtype) for each in heads)
+
         pages, places = slots // PAGE_TOKENS, slots % PAGE_TOKENS
         for new, stored, scales in ((keys, cache.keys, cache.key_scales), (values, cache.values, cache.value_scales)):
             if scales is not None:
                 stored[pages, :, places], scales[pages, :, places] = encode_e4m3(new)
             else:
                 stored[pages, :, places] = encode_e5m2(new) if cache.kind == "fp8_e5m2" else new
+        return queries
 
     def attend(self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape) -> Tensor:
         result = torch.empty_like(queries)
@@ -85,26 +110,29 @@ class TorchBackend:
             slots = torch.arange(first * PAGE_TOKENS, stop * PAGE_TOKENS, device=queries.device)
             ages = batch.context_lengths[run, None] - 1 - slots
             is_garbage = (ages < 0) | (ages >= reach)
-            pages = batch.page_table[run, first:stop].masked_fill(is_garbage.unflatten(1, (-1, PAGE_TOKENS)).all(2), 0)
+            is_unused = is_garbage.unflatten(1, (-1, PAGE_TOKENS)).all(2)
+            places = batch.page_starts[run, None] + torch.arange(first, stop, device=queries.device)
+            pages = batch.pages[places.masked_fill_(is_unused, 0)].masked_fill_(is_unused, 0)
             keys = _read_cache(cache.kind, cache.keys, cache.key_scales, pages)
             values = _read_cache(cache.kind, cache.values, cache.value_scales, pages)
             result[tokens] = _attend(own, keys, values.masked_fill_(is_garbage[:, None, :, None], 0), ages, shape)
         return result
-
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        return F.rms_norm(x.float(), weight.shape, weight, eps).to(dtype)
-
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        half = cos.shape[1]
-        first, second, rest = x.float().split_with_sizes([half, half, x.shape[2] - 2 * half], dim=2)
-        cos, sin = cos[:, None], sin[:, None]
-        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2).to(x.dtype)
 
     def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.tensor_split(2, dim=1)
         if activation == "silu":
             return F.silu(gate) * up
         return F.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
+
+
+def _normalized(x: Tensor, norm: Norm) -> Tensor:
+    return F.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps)
+
+
+def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin, half = rotation.cos[:, None], rotation.sin[:, None], rotation.cos.shape[1]
+    first, second, rest = heads.tensor_split([half, 2 * half], dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
 
 
 def _runs(lengths: list[int], decode_count: int, most_slots: int) -> Iterator[slice]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backend import Matrix
+from .matrix import Matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +16,10 @@ class Block:
     matrix: Matrix
     input_order: Tensor | None
     zero_columns: tuple[int, int]
+
+    @property
+    def matrix_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.matrix.tensors)
 
     def multiply(self, x: Tensor, wide: bool) -> Tensor:
         if self.input_order is not None:
@@ -30,11 +34,15 @@ class Stack:
     blocks: tuple[Block, ...]
 
     @property
+    def rows(self) -> int:
+        return sum(block.matrix.layout.rows for block in self.blocks)
+
+    @property
     def nbytes(self) -> int:
         # An order may be a view into a larger tensor, which several blocks share.
         orders = [block.input_order.untyped_storage() for block in self.blocks if block.input_order is not None]
         order_bytes = sum({order.data_ptr(): order.nbytes() for order in orders}.values())
-        return order_bytes + sum(block.matrix.nbytes for block in self.blocks)
+        return order_bytes + sum(block.matrix_bytes for block in self.blocks)
 
     def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
         products = [block.multiply(x, wide) for block in self.blocks]

@@ -15,7 +15,6 @@ from qinfer.paging import pages_for
 from qinfer.planning.placement import Placement, Seat
 from qinfer.planning.ranks import plan_ranks
 from qinfer.planning.sharding import Division
-from qinfer.worker.batch import pack_batch
 from qinfer.worker.decoder import Decoder
 from qinfer.worker.offload import load_holding
 from qinfer.worker.scheduler import Scheduler, Sequence
@@ -41,6 +40,7 @@ class Meeting:
 
     def __init__(self, ranks):
         self.turn, self._barrier, self._shares = threading.Lock(), threading.Barrier(ranks), [None] * ranks
+        self.ranks = ranks
 
     def exchange(self, rank, share):
         self._shares[rank] = share
@@ -62,6 +62,7 @@ class ThreadGroup:
 
     def __init__(self, meeting, rank):
         self._exchange = lambda share: meeting.exchange(rank, share)
+        self.is_recordable = meeting.ranks == 1
 
     def sum(self, partial):
         return torch.stack(self._exchange(partial)).float().sum(0)
@@ -89,7 +90,7 @@ def logits_of(folder, token_ids, ranks=1, backend="torch", decoded=0, dtype=torc
         while sequence.reported < len(token_ids):
             if sequence.reported == len(sequence.tokens):
                 sequence.tokens.append(token_ids[sequence.reported])
-            rows.append(decoder.forward(*pack_batch([chunk for _, chunk in scheduler.next_step()], spec.windows)))
+            rows.append(decoder.forward(*decoder.pack([chunk for _, chunk in scheduler.next_step()])))
         return torch.cat([each for each in rows if each is not None]).float().cpu()
 
     def run_in_turn(rank):

@@ -107,12 +107,13 @@ _OPTIONS = [
         metavar="N",
         help="The most tokens in a step.  [default: 2048 on a GPU, 512 on a CPU]",
     ),
+    click.option("--enforce-eager", is_flag=True, help="Record no decoding steps (CUDA graphs, on a GPU)."),
     click.option("--revision", metavar="NAME", help="A branch, tag or commit on the Hub."),
     click.option("--download-dir", metavar="FOLDER", help="Where to cache downloads."),
     # For vLLM's command lines.
     click.option("--model", "model_option", hidden=True),
     click.option("--load-format", hidden=True),
-    ignored_options("--enforce-eager --trust-remote-code"),
+    ignored_options("--trust-remote-code"),
 ]
 
 

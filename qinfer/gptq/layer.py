@@ -13,11 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qkernels import AttentionShape, CacheLayout, TorchBackend
+from qkernels import Norm as RmsNorm
 
 from ..loaders import CalibrationStore, Experts, Norm, Part
 from ..paging import pages_for
 from ..worker.batch import Batch, Chunk, pack_batch
-from ..worker.layers import Heads, RmsNorm, route
+from ..worker.layers import Heads, route
 from ..worker.rotary import Rotary
 from .solver import Moments, quantize_gptq
 
@@ -69,8 +70,7 @@ class LayerFitter:
         self._spec, self._backend = store.source.spec, TorchBackend()
         self._layer = self._spec.layers[index]
         self._norms: dict[Norm, RmsNorm] = {
-            name: RmsNorm(store.norm(index, name, device), self._spec.norm_eps, self._backend)
-            for name in self._spec.family.norms
+            name: RmsNorm(store.norm(index, name, device), self._spec.norm_eps) for name in self._spec.family.norms
         }
         tokens, step = len(streams.exact), max(_BATCH_TOKENS // window_tokens, 1) * window_tokens
         self._batches = [slice(start, min(start + step, tokens)) for start in range(0, tokens, step)]
@@ -101,7 +101,7 @@ class LayerFitter:
         self._fit(gate_up, ((self._normed("before_mlp", batch), None) for batch in self._batches))
 
         def activations(side: int, batch: slice) -> Tensor:
-            x = self._norms["before_mlp"](self._streams[side][batch].to(self._device), torch.float32)
+            x = self._through(self._streams[side][batch].to(self._device), "before_mlp")
             return self._gate(gate_up(x, side))
 
         self._fit_last(self._linear(("down",)), activations, "after_mlp")
@@ -121,7 +121,7 @@ class LayerFitter:
             self._fit_expert(expert, Pair(shares.exact[:, expert], shares.quantized[:, expert]), totals)
         for stream, total in zip(self._streams, totals, strict=True):
             for batch in self._batches:
-                stream[batch] += self._finished(total[batch].to(self._device), "after_mlp").cpu()
+                stream[batch] += self._through(total[batch].to(self._device), "after_mlp").cpu()
 
     def _fit_expert(self, expert: int, shares: Pair, totals: Pair) -> None:
         def samples(side: int) -> Iterator[tuple[Tensor, Pair, Tensor]]:
@@ -155,7 +155,7 @@ class LayerFitter:
         for batch in self._batches:
             exact, quantized = inputs(_EXACT, batch), inputs(_QUANTIZED, batch)
             result, stream = linear(exact, _EXACT), self._streams.take(batch, self._device)
-            missing, next_exact = F.linear(exact - quantized, weights), stream.exact + self._finished(result, after)
+            missing, next_exact = F.linear(exact - quantized, weights), stream.exact + self._through(result, after)
             if after not in self._norms:  # through a norm, the matrix has no direct hold on the stream
                 missing += stream.exact - stream.quantized
             # The next norm divides by this. Unweighted, a few huge activations would be all that is fitted.
@@ -165,7 +165,7 @@ class LayerFitter:
         self._quantize(linear, moments)
         for batch in self._batches:
             result = linear(inputs(_QUANTIZED, batch), _QUANTIZED)
-            self._streams.quantized[batch] += self._finished(result, after).cpu()
+            self._streams.quantized[batch] += self._through(result, after).cpu()
 
     def _quantize(self, linear: _Linear, moments: Moments) -> None:
         scheme, exact = self._store.scheme, linear.weights.exact
@@ -179,10 +179,11 @@ class LayerFitter:
         return _Linear(parts, expert, Pair(weights, weights), bias)
 
     def _normed(self, norm: Norm, tokens: slice | Tensor) -> Pair:
-        return self._streams.take(tokens, self._device).apply(lambda x: self._norms[norm](x, torch.float32))
+        return self._streams.take(tokens, self._device).apply(lambda x: self._through(x, norm))
 
-    def _finished(self, result: Tensor, after: Norm) -> Tensor:
-        return self._norms[after](result, torch.float32) if after in self._norms else result
+    def _through(self, x: Tensor, norm: Norm) -> Tensor:
+        """If the family has that norm."""
+        return self._backend.rms_norm(x, self._norms[norm], torch.float32) if norm in self._norms else x
 
     def _gate(self, gate_up: Tensor) -> Tensor:
         return self._backend.gate(gate_up, self._spec.activation)
@@ -194,15 +195,13 @@ class LayerFitter:
         chunks = [
             Chunk([0] * length, 0, {window: range(at * pages, (at + 1) * pages)}, length, 0) for at in range(count)
         ]
-        batch = Batch.unpack(*pack_batch(chunks, [window]), [window], self._device)
+        header, body = pack_batch(chunks, [window])
+        batch = Batch.unpack(header, body.to(self._device), [window])
         heads = Heads(
             norms=(self._norms["query"], self._norms["key"]) if "query" in self._norms else None,
-            query_heads=spec.query_heads,
-            kv_heads=spec.kv_heads,
             shape=AttentionShape(spec.group_size, 0, spec.attention_scale, window, spec.attention_cap),
             cache=CacheLayout("plain", spec.kv_heads, spec.head_dim, torch.float32).empty(count * pages, self._device),
-            dtype=torch.float32,
             backend=self._backend,
         )
         factors = Rotary(self._layer.rope, self._device).factors(batch.positions, batch.rope_lengths)
-        return heads(projected, batch.paged, *factors)
+        return heads(projected, batch.paged, factors)

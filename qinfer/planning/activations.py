@@ -6,11 +6,17 @@ from .ranks import RankPlan
 
 # A step computes logits for at most this many positions of a sequence that wants them all.
 LOGIT_ROWS = 128
+# On a GPU, this many rows of logits are sampled from at once.
+SAMPLED_ROWS = 8
 _FLOAT = 4
-# The reference backend's bands of decoded weights and of attention scores, with their copies.
-_REFERENCE_SCRATCH_BYTES = 64 << 20
-# The sampler's float64 copies of one row of logits.
+# The reference's bands of decoded weights and of attention scores, with their copies. Triton's band for cuBLAS, and
+# the partial results of split matmuls and attention.
+_SCRATCH_BYTES = {"torch": 64 << 20, "triton": 32 << 20}
+# The sampler's float64 copies of a row of logits.
 _SAMPLER_COPIES = 8
+# CUDA graphs keep the tensors of their largest step for themselves. The driver's own share is an estimate.
+_GRAPH_TOKENS = 128
+_GRAPH_LAYER_BYTES = 2 << 20
 
 
 def step_bytes(spec: ModelSpec, plan: RankPlan, placement: Placement, tokens: int, sequences: int) -> int:
@@ -19,7 +25,9 @@ def step_bytes(spec: ModelSpec, plan: RankPlan, placement: Placement, tokens: in
     heads = max(len(each.query_heads) + 2 * len(each.kv_heads) for each in plan.shard.own_layers.values())
     # RoPE and the cache's encoding work in float32. The gate holds its input, and two results of half that size.
     attention, mlp = 4 * heads * spec.head_dim * _FLOAT, 2 * plan.widest * (_FLOAT if in_float32 else 2)
-    layers = tokens * (6 * spec.hidden_size * _FLOAT + max(attention, mlp))
+    if active := max(layer.experts.active if layer.experts else 0 for layer in spec.layers):
+        mlp = active * (mlp + 2 * spec.hidden_size * _FLOAT)
+    token_bytes = 6 * spec.hidden_size * _FLOAT + max(attention, mlp)
 
     logits = 0
     if plan.shard.has_tables:
@@ -27,8 +35,13 @@ def step_bytes(spec: ModelSpec, plan: RankPlan, placement: Placement, tokens: in
         columns = 3 * len(plan.shard.vocabulary) if placement.width > 1 else spec.vocab_size
         columns += spec.vocab_size * (0 if plan.place[0] else 3 if placement.width > 1 else 1)
         logits = min(sequences + LOGIT_ROWS, tokens) * columns * (_FLOAT if spec.logit_cap or in_float32 else 3)
-        logits += 3 * tokens * spec.hidden_size * _FLOAT + _SAMPLER_COPIES * spec.vocab_size * 8
-    return max(layers, logits) + (_REFERENCE_SCRATCH_BYTES if placement.backend == "torch" else 0)
+        sampled_rows = min(sequences, SAMPLED_ROWS) if placement.on_gpu and not plan.place[0] else 1
+        logits += 3 * tokens * spec.hidden_size * _FLOAT + sampled_rows * _SAMPLER_COPIES * spec.vocab_size * 8
+
+    graphs = 0
+    if placement.replays and placement.on_gpu and placement.backend == "triton":
+        graphs = min(2 * sequences, _GRAPH_TOKENS) * token_bytes + len(plan.caches) * _GRAPH_LAYER_BYTES
+    return max(tokens * token_bytes, logits) + _SCRATCH_BYTES[placement.backend] + graphs
 
 
 def attention_copy_bytes(spec: ModelSpec, plan: RankPlan, placement: Placement) -> int:

@@ -39,6 +39,7 @@ class Placement:
     stages: int
     backend: BackendName
     dtype: torch.dtype
+    replays: bool = True  # decoding steps, where the backend can
 
     @property
     def width(self) -> int:
@@ -108,7 +109,7 @@ def place(options: Options, machines: Sequence[Machine], checkpoint_dtype: torch
         if options.dtype:
             raise QinferError(f"The {oldest.name} has no bfloat16. Use --dtype float16.")
         dtype = torch.float16
-    return Placement(seats, options.stages, backend, dtype)
+    return Placement(seats, options.stages, backend, dtype, replays=not options.enforce_eager)
 
 
 def _seats(options: Options, node: int, machine: Machine) -> list[Seat]:

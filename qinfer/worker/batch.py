@@ -1,18 +1,18 @@
 """One step's input, and its form on the wire: two int32 tensors."""
 
 import itertools
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from qkernels import PAGE_TOKENS, PagedBatch
+from qkernels import NO_SLOT, PAGE_TOKENS, PagedBatch
 
 from ..paging import Window, pages_for
 
-HEADER_LENGTH = 7
 # Triton compiles a kernel anew for a pointer that is not aligned to 16 bytes.
 _ALIGNMENT = 4
 
@@ -33,50 +33,68 @@ class Chunk:
         return cls([0] * tokens, 0, dict.fromkeys(windows, (0,)), rope_length=0, logit_rows=tokens)
 
 
+class Header(NamedTuple):
+    body_length: int
+    tokens: int
+    sequences: int
+    decode_count: int
+    longest_query: int
+    logit_count: int
+
+
+HEADER_LENGTH = len(Header._fields)
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     token_ids: Tensor
     positions: Tensor
     rope_lengths: Tensor
-    logit_rows: Tensor
+    logit_rows: Tensor  # only the first `logit_count` mean anything
     paged: Mapping[Window, PagedBatch]
 
     @classmethod
-    def unpack(cls, header: Tensor, body: Tensor, windows: Sequence[Window], device: torch.device) -> Self:
-        _, tokens, logit_count, sequences, width, decode_count, longest_query = header.tolist()
-        sizes = [*[tokens] * 3, logit_count, sequences + 1, sequences, *[tokens, sequences * width] * len(windows)]
-        padded = body.to(device).split_with_sizes([size + -size % _ALIGNMENT for size in sizes])
+    def unpack(cls, header: Header, body: Tensor, windows: Sequence[Window]) -> Self:
+        """Views of the body. Where each begins depends only on the numbers of tokens and of sequences."""
+        tokens, sequences = header.tokens, header.sequences
+        sizes = [*[tokens] * 4, sequences + 1, sequences, *[tokens, sequences] * len(windows)]
+        *padded, pages = body.tensor_split(list(itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)))
         sections = [section[:size] for section, size in zip(padded, sizes, strict=True)]
         token_ids, positions, rope_lengths, logit_rows, starts, lengths, *pools = sections
         paged = {
-            window: PagedBatch(slots, starts, lengths, table.view(sequences, width), decode_count, longest_query)
-            for window, slots, table in zip(windows, pools[0::2], pools[1::2], strict=True)
+            window: PagedBatch(slots, starts, lengths, pages, page_starts, header.decode_count, header.longest_query)
+            for window, slots, page_starts in zip(windows, pools[0::2], pools[1::2], strict=True)
         }
         return cls(token_ids, positions, rope_lengths, logit_rows, paged)
 
 
-def pack_batch(chunks: Sequence[Chunk], windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
-    """Return a header, which begins with the length of the body, and the body. One-token chunks should come first."""
-    counts = [len(chunk.token_ids) for chunk in chunks]
+def pack_batch(chunks: Sequence[Chunk], windows: Sequence[Window], padding: int = 0) -> tuple[Header, Tensor]:
+    """One-token chunks should come first. `padding` adds that many more, which neither write nor read the cache."""
+    counts, zeros = [len(chunk.token_ids) for chunk in chunks] + [1] * padding, [0] * padding
     starts = list(itertools.accumulate(counts, initial=0))
-    spans = [range(chunk.start, chunk.start + count) for chunk, count in zip(chunks, counts, strict=True)]
-    width = pages_for(max(span.stop for span in spans))
-    sections = [
-        [token for chunk in chunks for token in chunk.token_ids],
-        [position for span in spans for position in span],
-        [max(chunk.rope_length, at + 1) for chunk, span in zip(chunks, spans, strict=True) for at in span],
-        [row for chunk, end in zip(chunks, starts[1:], strict=True) for row in range(end - chunk.logit_rows, end)],
-        starts,
-        [span.stop for span in spans],
+    spans = [range(chunk.start, chunk.start + len(chunk.token_ids)) for chunk in chunks]
+    logit_rows = [
+        row for each, end in zip(chunks, starts[1:], strict=False) for row in range(end - each.logit_rows, end)
     ]
+    sections = [
+        [token for chunk in chunks for token in chunk.token_ids] + zeros,
+        [position for span in spans for position in span] + zeros,
+        [max(chunk.rope_length, at + 1) for chunk, span in zip(chunks, spans, strict=True) for at in span] + zeros,
+        logit_rows + [0] * (starts[-1] - len(logit_rows)),
+        starts,
+        [span.stop for span in spans] + zeros,
+    ]
+    pages: list[int] = []
     for window in windows:
-        tables = [list(itertools.islice(itertools.cycle(chunk.pages[window]), width)) for chunk in chunks]
-        placed = ((table, at) for table, span in zip(tables, spans, strict=True) for at in span)
-        sections.append([table[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for table, at in placed])
-        sections.append(list(itertools.chain(*tables)))
+        slots, page_starts = list[int](), []
+        for chunk, span in zip(chunks, spans, strict=True):
+            page_starts.append(first := len(pages))
+            pages += itertools.islice(itertools.cycle(chunk.pages[window]), pages_for(span.stop))
+            slots += (pages[first + at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in span)
+        sections += [slots + [NO_SLOT] * padding, page_starts + zeros]
     body: list[int] = []
-    for section in sections:
+    for section in (*sections, pages):
         body += section + [0] * (-len(section) % _ALIGNMENT)
     decode_count = len(list(itertools.takewhile(lambda count: count == 1, counts)))
-    header = [len(body), starts[-1], len(sections[3]), len(chunks), width, decode_count, max(counts)]
-    return torch.tensor(header, dtype=torch.int32), torch.tensor(body, dtype=torch.int32)
+    header = Header(len(body), starts[-1], len(counts), decode_count, max(counts), len(logit_rows))
+    return header, torch.frombuffer(array("i", body), dtype=torch.int32)

@@ -1,29 +1,30 @@
 """The one decoder, as one rank runs it. The residual stream is float32 whatever the compute dtype."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from qkernels import AttentionShape, Backend, KVCache
+from qkernels import AttentionShape, Backend, KVCache, Norm
 
 from ..messages import Load
-from .batch import Batch
+from .batch import Batch, Chunk, Header, pack_batch
 from .group import Group
-from .layers import Attention, Heads, Linear, MixtureOfExperts, Mlp, RmsNorm
+from .layers import Attention, Heads, Linear, MixtureOfExperts, Mlp
 from .offload import Holding
+from .replays import Replays
 from .rotary import Rotary
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    before_attention: RmsNorm
+    before_attention: Norm
     attention: Attention
-    after_attention: RmsNorm | None
-    before_mlp: RmsNorm
+    after_attention: Norm | None
+    before_mlp: Norm
     mlp: Mlp | MixtureOfExperts
-    after_mlp: RmsNorm | None
+    after_mlp: Norm | None
     rotary: Rotary
 
 
@@ -45,41 +46,68 @@ class Decoder:
         if self._is_first_stage:
             self._final_norm = self._norm("final_norm")
             self._head = self._linear("head" if "head" in self._weights.matrices else "embedding")
+        self._replays = Replays(self._replayed_sizes(), self._windows, self._spec.hidden_size, backend, self._device)
 
-    def forward(self, header: Tensor, body: Tensor) -> Tensor | None:
+    def warm_up_steps(self, most_tokens: int, most_sequences: int) -> list[list[Chunk]]:
+        """Once these have run, nothing is left to compile or to record."""
+        prompts = {min(tokens, most_tokens) for tokens in self._backend.warm_up_tokens}
+        most_decoding = min(most_sequences, most_tokens)
+        sizes = [size for size in self._replays.sizes if size <= most_decoding + self._replays.padding(most_decoding)]
+        # The largest is recorded first, so that the others find room in its memory.
+        crowds = [[Chunk.for_warm_up(1, self._windows)] * size for size in reversed(sizes)]
+        return [*crowds, *([Chunk.for_warm_up(tokens, self._windows)] for tokens in sorted(prompts))]
+
+    def pack(self, chunks: Sequence[Chunk]) -> tuple[Header, Tensor]:
+        only_decodes = all(len(chunk.token_ids) == 1 for chunk in chunks)
+        return pack_batch(chunks, self._windows, self._replays.padding(len(chunks)) if only_decodes else 0)
+
+    def forward(self, header: Header, body: Tensor) -> Tensor | None:
         """Run a packed batch. Return [logit rows, vocabulary] on rank 0, or None if the batch wants no logits."""
-        batch, group = Batch.unpack(header, body, self._windows, self._device), self._group
-        width, wants_logits = self._spec.hidden_size, len(batch.logit_rows) > 0
-        if self._is_first_stage:
-            hidden = group.sum(self._embed(batch.token_ids))
+        group, width = self._group, self._spec.hidden_size
+        if replayed := self._replays.takes(header):
+            batch, hidden = self._replays.stage(header, body)
         else:
-            hidden = group.receive_hidden(len(batch.token_ids), width)
-        self._run_layers(hidden, batch)
+            batch = Batch.unpack(header, body.to(self._device, non_blocking=True), self._windows)
+            hidden = torch.empty(header.tokens, width, device=self._device)
+        if not self._is_first_stage:
+            hidden.copy_(group.receive_hidden(header.tokens, width))
+        elif self._load.plan.offload.embedding_bytes:
+            hidden.copy_(group.sum(self._embed(body[: header.tokens]).to(self._device, non_blocking=True)))
+        if replayed:
+            self._replays.run(header.tokens, self._run_layers)
+        else:
+            self._run_layers(batch, hidden)
 
         # The stages form a ring, since the first has the head. With no logits to wait for, it starts the next step.
         if not group.is_last_stage:
             group.pass_batch_on(header, body)
             group.send_hidden(hidden)
-        elif wants_logits and not self._is_first_stage:
-            group.send_hidden(hidden[batch.logit_rows])
-        if not (wants_logits and self._is_first_stage):
-            return None
-        return self._logits(
-            hidden[batch.logit_rows] if group.is_last_stage else group.receive_hidden(len(batch.logit_rows), width)
-        )
+        elif header.logit_count:
+            wanted = hidden.index_select(0, batch.logit_rows[: header.logit_count])
+            if self._is_first_stage:
+                return self._logits(wanted)
+            group.send_hidden(wanted)
+        if self._is_first_stage and header.logit_count:
+            return self._logits(group.receive_hidden(header.logit_count, width))
+        return None
 
-    def _run_layers(self, hidden: Tensor, batch: Batch) -> None:
-        dtype = self._activation_dtype
-        factors = {rotary: rotary.factors(batch.positions, batch.rope_lengths) for rotary in self._rotaries.values()}
+    def _run_layers(self, batch: Batch, hidden: Tensor) -> None:
+        """The part of a step that is recorded. Each sum is added to the stream by the norm that reads it next."""
+        if self._is_first_stage and not self._load.plan.offload.embedding_bytes:
+            hidden.copy_(self._group.sum(self._embed(batch.token_ids)))
+        rotations = {each: each.factors(batch.positions, batch.rope_lengths) for each in self._rotaries.values()}
+        normalize, dtype, update = self._backend.rms_norm, self._activation_dtype, None
         for index, layer in self._layers.items():
             self._visits.await_layer(index)
-            attended = layer.attention(layer.before_attention(hidden, dtype), batch.paged, *factors[layer.rotary])
-            hidden += self._joined(attended, layer.after_attention)
-            hidden += self._joined(layer.mlp(layer.before_mlp(hidden, dtype)), layer.after_mlp)
+            x = normalize(hidden, layer.before_attention, dtype, update)
+            update = self._joined(layer.attention(x, batch.paged, rotations[layer.rotary]), layer.after_attention)
+            update = self._joined(layer.mlp(normalize(hidden, layer.before_mlp, dtype, update)), layer.after_mlp)
             self._visits.release_layer(index)
+        if update is not None:
+            hidden += update
 
     def _logits(self, hidden: Tensor) -> Tensor | None:
-        logits = self._head(self._final_norm(hidden, self._activation_dtype))
+        logits = self._head(self._backend.rms_norm(hidden, self._final_norm, self._activation_dtype))
         if cap := self._spec.logit_cap:
             logits = logits.float().div_(cap).tanh_().mul_(cap)
         return self._group.join_columns(logits, self._vocabulary_sizes)
@@ -87,19 +115,27 @@ class Decoder:
     def _embed(self, token_ids: Tensor) -> Tensor:
         """Return the rows that this rank holds, and zeros for the other tokens."""
         vocabulary, width = self._load.plan.shard.vocabulary, self._spec.hidden_size
+        table = self._weights.matrices["embedding"]
         if not vocabulary:
             return torch.zeros(len(token_ids), width, device=token_ids.device)
-        rows = token_ids - vocabulary.start
-        own_rows = rows.clamp(0, len(vocabulary) - 1)
-        table_rows = own_rows.cpu() if self._load.plan.offload.embedding_bytes else own_rows
-        embedded = (
-            self._weights.matrices["embedding"].read_rows(table_rows).to(rows.device) * (rows == own_rows)[:, None]
-        )
+        if len(vocabulary) == self._spec.vocab_size:
+            embedded = table.read_rows(token_ids)
+        else:
+            rows = token_ids - vocabulary.start
+            own_rows = rows.clamp(0, len(vocabulary) - 1)
+            embedded = table.read_rows(own_rows) * (rows == own_rows)[:, None]
         return embedded * width**0.5 if self._spec.family.scales_embedding else embedded
 
-    def _joined(self, share: Tensor, norm: RmsNorm | None) -> Tensor:
+    def _joined(self, share: Tensor, norm: Norm | None) -> Tensor:
         total = self._group.sum(share)
-        return norm(total, torch.float32) if norm else total
+        return self._backend.rms_norm(total, norm, torch.float32) if norm else total
+
+    def _replayed_sizes(self) -> tuple[int, ...]:
+        """Offloaded layers arrive on a stream of their own, and their copies take far longer than the launches."""
+        mixtures = (layer.mlp for layer in self._layers.values() if isinstance(layer.mlp, MixtureOfExperts))
+        waits = any(each.gate_up.waits_for_host or each.down.waits_for_host for each in mixtures)
+        is_allowed = self._load.placement.replays and self._group.is_recordable
+        return self._backend.replayed_sizes if is_allowed and not (waits or self._load.plan.offload.layer_bytes) else ()
 
     def _layer(self, index: int, cache: KVCache) -> Layer:
         spec, norms = self._spec, {name: self._norm(f"{index}.{name}") for name in self._spec.family.norms}
@@ -107,37 +143,36 @@ class Decoder:
         head_offset = shard.query_heads.start % spec.group_size
         heads = Heads(
             norms=(norms["query"], norms["key"]) if "query" in norms else None,
-            query_heads=len(shard.query_heads),
-            kv_heads=len(shard.kv_heads),
             shape=AttentionShape(spec.group_size, head_offset, spec.attention_scale, layer.window, spec.attention_cap),
             cache=cache,
-            dtype=self._dtype,
             backend=self._backend,
         )
-        mlp: Mlp | MixtureOfExperts
-        if layer.experts:
-            experts = [self._mlp(f"{index}.{expert}") for expert in range(layer.experts.count)]
-            mlp = MixtureOfExperts(self._linear(f"{index}.router"), experts, layer.experts)
-        else:
-            mlp = self._mlp(str(index))
         return Layer(
             before_attention=norms["before_attention"],
             attention=Attention(self._linear(f"{index}.qkv"), heads, self._linear(f"{index}.out", summed=True)),
             after_attention=norms.get("after_attention"),
             before_mlp=norms["before_mlp"],
-            mlp=mlp,
+            mlp=self._mlp(index),
             after_mlp=norms.get("after_mlp"),
             rotary=self._rotaries[layer.rope],
         )
 
-    def _mlp(self, prefix: str) -> Mlp:
-        gate_up, down = self._linear(f"{prefix}.gate_up"), self._linear(f"{prefix}.down", summed=True)
-        return Mlp(gate_up, down, self._spec.activation, self._backend)
+    def _mlp(self, index: int) -> Mlp | MixtureOfExperts:
+        activation, backend = self._spec.activation, self._backend
+        if not (experts := self._spec.layers[index].experts):
+            return Mlp(
+                self._linear(f"{index}.gate_up"), self._linear(f"{index}.down", summed=True), activation, backend
+            )
+        gate_up, down = (
+            backend.bank([self._weights.matrices[f"{index}.{expert}.{name}"] for expert in range(experts.count)])
+            for name in ("gate_up", "down")
+        )
+        return MixtureOfExperts(self._linear(f"{index}.router"), gate_up, down, activation, experts, backend)
 
     def _linear(self, name: str, summed: bool = False) -> Linear:
         """A result that is summed over the ranks gets its bias from one of them."""
         bias = None if summed and self._load.plan.place[0] else self._weights.vectors.get(f"{name}.bias")
         return Linear(self._weights.matrices[name], bias, self._dtype)
 
-    def _norm(self, name: str) -> RmsNorm:
-        return RmsNorm(self._weights.vectors[name], self._spec.norm_eps, self._backend)
+    def _norm(self, name: str) -> Norm:
+        return Norm(self._weights.vectors[name], self._spec.norm_eps)

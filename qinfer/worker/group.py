@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import FileStore, Store
 
 from ..planning.placement import Placement
-from .batch import HEADER_LENGTH
+from .batch import HEADER_LENGTH, Header
 
 # Followers wait in a broadcast for as long as the model is idle. It is the parent that notices a dead rank.
 _NO_TIMEOUT = timedelta(days=3650)
@@ -37,6 +37,7 @@ class Group:
         self.is_last_stage = rank + self._width >= self._size
         self._uses_nccl = placement.uses_nccl
         self._wire = self._device if self._uses_nccl else torch.device("cpu")
+        self.is_recordable = self._width == 1 or self._uses_nccl  # whether a recorded step may hold a sum
         if self._size == 1:
             return
         store.set_timeout(_NO_TIMEOUT)
@@ -73,19 +74,19 @@ class Group:
         dist.gather(padded, parts, dst=0, group=self._stage)
         return None if parts is None else torch.cat([p[:, :width] for p, width in zip(parts, widths, strict=True)], 1)
 
-    def send_batch(self, header: Tensor, body: Tensor) -> None:
+    def send_batch(self, header: Header, body: Tensor) -> None:
         """From rank 0 to the rest of the first stage."""
         if self._width > 1:
-            dist.broadcast(header, src=0, group=self._stage_gloo)
+            dist.broadcast(torch.tensor(header, dtype=torch.int32), src=0, group=self._stage_gloo)
             dist.broadcast(body, src=0, group=self._stage_gloo)
 
-    def pass_batch_on(self, header: Tensor, body: Tensor) -> None:
-        dist.send(header, self._after)
+    def pass_batch_on(self, header: Header, body: Tensor) -> None:
+        dist.send(torch.tensor(header, dtype=torch.int32), self._after)
         dist.send(body, self._after)
 
-    def receive_batch(self) -> tuple[Tensor, Tensor]:
-        header = self._receive_integers(HEADER_LENGTH)
-        return header, self._receive_integers(int(header[0]))
+    def receive_batch(self) -> tuple[Header, Tensor]:
+        header = Header(*self._receive_integers(HEADER_LENGTH).tolist())
+        return header, self._receive_integers(header.body_length)
 
     def send_hidden(self, hidden: Tensor) -> None:
         dist.send(hidden.to(self._wire).contiguous(), self._after, group=self._ring)
@@ -95,9 +96,12 @@ class Group:
         dist.recv(hidden, self._before, group=self._ring)
         return hidden.to(self._device)
 
-    def wait_for_all(self) -> None:
+    def wait_for_all(self, number: int = 0) -> int:
+        """Return the sum of all the ranks' numbers."""
+        total = torch.tensor([number])
         if self._size > 1:
-            dist.all_reduce(torch.zeros(1))
+            dist.all_reduce(total)
+        return int(total)
 
     def _receive_integers(self, count: int) -> Tensor:
         integers = torch.empty(count, dtype=torch.int32)

@@ -1,20 +1,22 @@
 """Rank 0's loop: take requests, schedule a step, run it on every rank, sample, report."""
 
+import itertools
 import time
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-import torch
 from torch import Tensor
 
 from ..loaders import ModelSpec
 from ..messages import Abort, Limits, Link, Logits, Overflow, Request, Result, Sampling, Score, StepDone, Submit, Token
 from ..outputs import FinishReason
-from .batch import pack_batch
+from .batch import Chunk
 from .decoder import Decoder
 from .group import Group
-from .sampler import Sampler, score
+from .sampler import Sampler, sample, score
 from .scheduler import Scheduler, Sequence
+
+_NOT_FINITE = -1
 
 
 @dataclass(slots=True)
@@ -27,7 +29,7 @@ class _Job:
 
 class Leader:
     def __init__(self, parent: Link, decoder: Decoder, group: Group, limits: Limits, spec: ModelSpec) -> None:
-        self._parent, self._decoder, self._group, self._windows = parent, decoder, group, spec.windows
+        self._parent, self._decoder, self._group = parent, decoder, group
         self._scheduler = Scheduler(limits, spec.ropes)
         self._jobs: dict[int, _Job] = {}
 
@@ -58,24 +60,34 @@ class Leader:
         began = time.perf_counter()
         step = self._scheduler.next_step()
         prefilled = any(len(c.token_ids) > 1 or c.start < len(self._jobs[s.id].request.prompt) for s, c in step)
-        packed = pack_batch([chunk for _, chunk in step], self._windows)
+        packed = self._decoder.pack([chunk for _, chunk in step])
         self._group.send_batch(*packed)
         logits = self._decoder.forward(*packed)
-
-        results = {}
-        if logits is not None:
-            rows_of_each = logits.split_with_sizes([chunk.logit_rows for _, chunk in step])
-            for (sequence, _), rows in zip(step, rows_of_each, strict=True):
-                if len(rows) and (result := self._result(self._jobs[sequence.id], rows)):
-                    results[sequence.id] = result
+        results = {} if logits is None else self._results([each for each in step if each[1].logit_rows], logits)
         tokens = sum(len(chunk.token_ids) for _, chunk in step)
         return StepDone(tokens, prefilled, time.perf_counter() - began, results)
 
-    def _result(self, job: _Job, logits: Tensor) -> Result | None:
+    def _results(self, step: list[tuple[Sequence, Chunk]], logits: Tensor) -> dict[int, Result]:
+        """The host waits for the device once, for all the rows' tokens and whether they are finite."""
+        samplers: list[Sampler | None] = []
+        for sequence, chunk in step:
+            at_end = sequence.reported == len(sequence.tokens)
+            samplers += [None] * (chunk.logit_rows - 1) + [self._jobs[sequence.id].sampler if at_end else None]
+        # A NaN or an infinity shows in the extremes, which are quicker to find.
+        is_finite = logits.amax(dim=1).isfinite() & logits.amin(dim=1).isfinite()
+        tokens = sample(logits, samplers).where(is_finite, _NOT_FINITE).tolist()
+
+        results, ends = {}, itertools.accumulate(chunk.logit_rows for _, chunk in step)
+        for (sequence, chunk), end in zip(step, ends, strict=True):
+            rows = slice(end - chunk.logit_rows, end)
+            if result := self._result(self._jobs[sequence.id], logits[rows], tokens[rows]):
+                results[sequence.id] = result
+        return results
+
+    def _result(self, job: _Job, logits: Tensor, sampled: list[int]) -> Result | None:
         sequence, sampling = job.sequence, job.request.sampling
         at_end = sequence.reported == len(sequence.tokens)
-        # A NaN or an infinity shows in the extremes, which are quicker to find.
-        if overflowed := not torch.stack(logits.aminmax()).isfinite().all():
+        if overflowed := _NOT_FINITE in sampled:
             self._scheduler.disown_pages(sequence)
         if sampling is None:
             if at_end:
@@ -87,16 +99,17 @@ class Leader:
 
         following = sequence.tokens[sequence.reported - len(logits) + 1 : sequence.reported + 1]
         count = sampling.params.prompt_logprobs or 0
-        job.prompt_scores += (score(row, token, count) for row, token in zip(logits, following, strict=False))
-        return self._next_token(job, sampling, logits[-1]) if at_end else None
+        job.prompt_scores += (score(logits[row], token, count) for row, token in enumerate(following))
+        return self._next_token(job, sampling, logits, sampled[-1]) if at_end else None
 
-    def _next_token(self, job: _Job, sampling: Sampling, logits: Tensor) -> Token:
+    def _next_token(self, job: _Job, sampling: Sampling, logits: Tensor, sampled: int) -> Token:
         assert job.sampler is not None
         tokens, token, own_score = job.sequence.tokens, None, None
         if len(tokens) < sampling.max_length:
-            tokens.append(token := job.sampler.sample(logits))
+            tokens.append(token := sampled)
+            job.sampler.count(token)
             if sampling.params.logprobs is not None:
-                own_score = score(logits, token, sampling.params.logprobs)
+                own_score = score(logits[-1], token, sampling.params.logprobs)
         reason: FinishReason | None = None
         if token in sampling.end_tokens or len(tokens) == sampling.max_length:
             reason = "stop" if token in sampling.end_tokens else "length"

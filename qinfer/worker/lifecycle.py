@@ -13,7 +13,6 @@ from qkernels import Backend, BackendName, load_backend
 from ..hardware import free_host_bytes
 from ..loaders import QinferError, first_line
 from ..messages import Done, Errand, Failed, Limits, Link, Load, Loaded, Progress, Ready
-from .batch import Chunk, pack_batch
 from .decoder import Decoder
 from .group import Group
 from .leader import Leader
@@ -45,7 +44,7 @@ def _work(parent: Link, open_store: Callable[[], Store]) -> None:
 
 
 def _serve(load: Load, parent: Link, store: Store) -> NoReturn:
-    device, spec = load.device, load.spec
+    device = load.device
     torch.set_num_threads(load.placement.seats[load.rank].threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -58,10 +57,7 @@ def _serve(load: Load, parent: Link, store: Store) -> NoReturn:
     limits: Limits = parent.recv()
     caches = load.plan.empty_caches(limits.pages, device)
     decoder = Decoder(load, holding, caches, backend, group)
-    for tokens in backend.warm_up_tokens:
-        if load.rank == 0:
-            group.send_batch(*(packed := pack_batch([Chunk.for_warm_up(tokens, spec.windows)], spec.windows)))
-        decoder.forward(*(group.receive_batch() if load.rank else packed))
+    _warm_up(decoder, group, limits, leads=load.rank == 0)
     if device.type == "cuda":
         torch.cuda.synchronize()
     parent.send(Ready(sum(cache.nbytes for cache in caches.values())))
@@ -70,6 +66,15 @@ def _serve(load: Load, parent: Link, store: Store) -> NoReturn:
         Leader(parent, decoder, group, limits, load.spec).serve()
     while True:
         decoder.forward(*group.receive_batch())
+
+
+def _warm_up(decoder: Decoder, group: Group, limits: Limits, leads: bool) -> None:
+    """Rank 0 decides on the steps, since a rank that offloads records none of its own."""
+    steps = decoder.warm_up_steps(limits.step_tokens, limits.sequences) if leads else []
+    for step in range(group.wait_for_all(len(steps))):
+        if leads:
+            group.send_batch(*(packed := decoder.pack(steps[step])))
+        decoder.forward(*(packed if leads else group.receive_batch()))
 
 
 def _start_backend(name: BackendName) -> Backend:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from qkernels import Rotation
+
 from ..loaders import Rope
 
 
@@ -14,7 +16,7 @@ class Rotary:
         # A base that is s ** (n / (n - 1)) times as large slows the first wave not at all, and the last s times.
         self._growth_exponents = torch.linspace(0, -1, len(rope.frequencies), device=device)
 
-    def factors(self, positions: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def factors(self, positions: Tensor, lengths: Tensor) -> Rotation:
         """`lengths` has, for each token, the sequence length that picks its frequencies."""
         rope, frequencies = self._rope, self._frequencies
         if rope.long_after is not None:
@@ -24,4 +26,5 @@ class Rotary:
             else:
                 frequencies = frequencies * (1 + rope.growth * excess / rope.long_after) ** self._growth_exponents
         angles = positions[:, None] * frequencies
-        return angles.cos() * rope.amplitude, angles.sin() * rope.amplitude
+        cos, sin = angles.cos(), angles.sin()
+        return Rotation(cos, sin) if rope.amplitude == 1 else Rotation(cos * rope.amplitude, sin * rope.amplitude)

@@ -1,6 +1,11 @@
-"""Paged attention for prefill and decode, over a plain or an FP8 cache."""
+"""Paged attention for prefill and decode, over a plain or an FP8 cache.
+
+A head's features are taken in two planes. In a plain cache they are its halves; in FP8, the even and the odd features,
+which are the two bytes of an int16.
+"""
 
 import math
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -8,51 +13,79 @@ import triton.language as tl
 from torch import Tensor
 
 from ..cache import PAGE_TOKENS, AttentionShape, KVCache, PagedBatch
-from .fp8 import E4M3_FACTOR, decode_e4m3, decode_e5m2
+from .elementwise import tanh
 from .launch import launch, target_of
+from .planes import E4M3_FACTOR, Coding, coding_for, decode_plane
 from .tiles import attention_tile
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
+_LOG2_E = math.log2(math.e)
+_MOST_PARTS = 128
+# A part of a sequence is at least this long, so that a short one is not spread over programs that do little.
+_SHORTEST_PART = tl.constexpr(128)
+
+
+@dataclass(frozen=True, slots=True)
+class _Heads:
+    """A constant of the kernel."""
+
+    coding: Coding | None
+    is_scaled: bool
+    group: int
+    window: int | None
+    log2_cap: float | None
+    half: int  # of a head's features
+    lanes: int  # that many, rounded up
 
 
 def attend(queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape) -> Tensor:
-    """queries, result: [tokens, heads, head_dim]. Decoding and prefilling sequences get a launch and a tile each."""
-    _, heads, head_dim = queries.shape
-    assert queries[0].is_contiguous()
-    result = torch.empty_like(queries, memory_format=torch.contiguous_format)
-    target = target_of(queries.device)
-    decoding = range(batch.decode_count)
-    prefilling = range(batch.decode_count, len(batch.context_lengths))
-    for sequences, longest_query in ((decoding, 1), (prefilling, batch.longest_query)):
-        if not sequences:
-            continue
-        tile = attention_tile(target, queries.dtype, head_dim, shape.group_size, decoding=sequences is decoding)
-        blocks = triton.cdiv(longest_query * shape.group_size, tile.rows)
-        launch(
-            _attend,
-            (len(sequences) * blocks, cache.keys.shape[1]),
-            *(result, queries, queries.stride(0), heads, shape.head_offset, shape.scale * math.log2(math.e)),
-            *(cache.keys, cache.key_scales, cache.values, cache.value_scales),
-            *(batch.query_starts, batch.context_lengths, batch.page_table, batch.page_table.shape[1]),
-            *(sequences.start, blocks),
-            KIND=cache.kind,
-            GROUP=shape.group_size,
-            WINDOW=shape.window,
-            LOG2_CAP=None if shape.soft_cap is None else shape.soft_cap * math.log2(math.e),
-            HEAD_DIM=head_dim,
-            FEATURES=max(triton.next_power_of_2(head_dim), 16),
-            ROWS=tile.rows,
-            CACHED=tile.width,
-            **tile.options(target),
-        )
+    """queries, result: [tokens, heads, head_dim], contiguous.
+
+    A decoding sequence is split into parts, each with its own softmax, which a second launch merges. The number of
+    parts depends on the number of sequences alone, and their length is worked out on the device.
+    """
+    (_, heads, head_dim), kv_heads, target = queries.shape, cache.keys.shape[1], target_of(queries.device)
+    result, is_plain = torch.empty_like(queries), cache.kind == "plain"
+    constants = _Heads(
+        coding=None if cache.kind == "plain" else coding_for(cache.kind, queries.dtype, target),
+        is_scaled=cache.kind == "fp8",
+        group=shape.group_size,
+        window=shape.window,
+        log2_cap=shape.soft_cap and shape.soft_cap * _LOG2_E,
+        half=head_dim // 2,
+        lanes=max(triton.next_power_of_2(head_dim) // 2, 16),
+    )
+    keys, values = (each if is_plain else each.view(torch.int16) for each in (cache.keys, cache.values))
+    arguments = (
+        *(queries, heads, shape.head_offset, shape.scale * _LOG2_E, keys, cache.key_scales, values, cache.value_scales),
+        *(batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts),
+    )
+
+    if decoding := batch.decode_count:
+        tile = attention_tile(target, queries.dtype, head_dim, shape.group_size, decoding=True)
+        blocks = triton.cdiv(shape.group_size, tile.rows)
+        parts = min(triton.cdiv(tile.programs(target), decoding * blocks * kv_heads), _MOST_PARTS)
+        sums = queries.new_empty(decoding, heads, parts, head_dim, dtype=torch.float32)
+        log2_totals = sums.new_empty(decoding, heads, parts)
+        sizes = {"HEADS": constants, "ROWS": tile.rows, "CACHED": tile.width, **tile.options(target)}
+        launch(_attend, (decoding * blocks, kv_heads, parts), sums, log2_totals, *arguments, 0, blocks, **sizes)
+        rows = 64 if target.interpreted else 1
+        sizes = {"ROWS": rows, "PARTS": 4 if target.interpreted else _MOST_PARTS, "FEATURES": 2 * constants.lanes}
+        grid = (triton.cdiv(decoding * heads, rows),)
+        launch(_merge_parts, grid, result, sums, log2_totals, decoding * heads, parts, HEAD_DIM=head_dim, **sizes)
+    if prefilling := len(batch.context_lengths) - decoding:
+        tile = attention_tile(target, queries.dtype, head_dim, shape.group_size, decoding=False)
+        blocks = triton.cdiv(batch.longest_query * shape.group_size, tile.rows)
+        sizes = {"HEADS": constants, "ROWS": tile.rows, "CACHED": tile.width, **tile.options(target)}
+        launch(_attend, (prefilling * blocks, kv_heads, 1), result, None, *arguments, decoding, blocks, **sizes)
     return result
 
 
-@triton.jit(do_not_specialize=["head_count", "head_offset", "table_width", "first_sequence", "blocks"])
+@triton.jit(do_not_specialize=["head_count", "head_offset", "first_sequence", "blocks"])
 def _attend(
     result_ptr: tl.tensor,
+    log2_totals_ptr: tl.tensor,
     queries_ptr: tl.tensor,
-    queries_stride: tl.tensor,
     head_count: tl.tensor,
     head_offset: tl.tensor,
     log2_scale: tl.tensor,
@@ -62,62 +95,70 @@ def _attend(
     value_scales_ptr: tl.tensor,
     query_starts_ptr: tl.tensor,
     context_lengths_ptr: tl.tensor,
-    page_table_ptr: tl.tensor,
-    table_width: tl.tensor,
+    pages_ptr: tl.tensor,
+    page_starts_ptr: tl.tensor,
     first_sequence: tl.tensor,
     blocks: tl.tensor,
-    KIND: tl.constexpr,
-    GROUP: tl.constexpr,
-    WINDOW: tl.constexpr,
-    LOG2_CAP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    FEATURES: tl.constexpr,
+    HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     CACHED: tl.constexpr,
 ) -> None:
     """One program takes ROWS (token, head) pairs that share a KV head, and reads that head once for all of them."""
+    GROUP: tl.constexpr = HEADS.group
+    DTYPE: tl.constexpr = queries_ptr.dtype.element_ty
+    LANES: tl.constexpr = HEADS.lanes
+    DECODING: tl.constexpr = log2_totals_ptr is not None
     sequence = first_sequence + tl.program_id(0) // blocks
     first_row = tl.program_id(0) % blocks * ROWS
-    kv_head, kv_heads = tl.program_id(1), tl.num_programs(1)
+    kv_head, kv_heads, part, parts = tl.program_id(1), tl.num_programs(1), tl.program_id(2), tl.num_programs(2)
     query_start = tl.load(query_starts_ptr + sequence)
     query_length = tl.load(query_starts_ptr + sequence + 1) - query_start
     if first_row >= query_length * GROUP:
         return
     history = tl.load(context_lengths_ptr + sequence) - query_length
+    pages_ptr += tl.load(page_starts_ptr + sequence)
 
     rows = first_row + tl.arange(0, ROWS)
-    positions = (history + rows // GROUP)[:, None]
-    tokens = (query_start + rows // GROUP).to(tl.int64)[:, None]
-    heads = (kv_head * GROUP + rows % GROUP - head_offset)[:, None]
-    features = tl.arange(0, FEATURES)[None, :]
-    real = (rows < query_length * GROUP)[:, None] & (heads >= 0) & (heads < head_count) & (features < HEAD_DIM)
-    queries = tl.load(queries_ptr + tokens * queries_stride + heads * HEAD_DIM + features, real, other=0.0)
+    positions, heads = (history + rows // GROUP)[:, None], kv_head * GROUP + rows % GROUP - head_offset
+    own_heads = (query_start + rows // GROUP).to(tl.int64) * head_count + heads
+    real_rows = (rows < query_length * GROUP) & (heads >= 0) & (heads < head_count)
+    lanes = tl.arange(0, HEADS.lanes)[None, :]
+    features = lanes if HEADS.coding is None else 2 * lanes
+    SECOND: tl.constexpr = HEADS.half if HEADS.coding is None else 1
+    real = real_rows[:, None] & (lanes < HEADS.half)
+    queries_ptrs = queries_ptr + own_heads[:, None] * (2 * HEADS.half) + features
+    queries = tl.load(queries_ptrs, real, other=0.0), tl.load(queries_ptrs + SECOND, real, other=0.0)
 
     start = 0
-    if WINDOW is not None:
-        start = tl.maximum(history + first_row // GROUP - WINDOW + 1, 0)
+    if HEADS.window is not None:
+        start = tl.maximum(history + first_row // GROUP - HEADS.window + 1, 0)
     stop = history + tl.minimum((first_row + ROWS - 1) // GROUP + 1, query_length)
+    if DECODING:
+        length = tl.maximum(tl.cdiv(stop - start, parts * CACHED) * CACHED, _SHORTEST_PART)
+        start += part * length
+        stop = tl.minimum(start + length, stop)
     # Finite, so that a row which sees nothing in a tile gets weights of zero rather than NaN.
     peak = tl.full((ROWS,), -1e30, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
-    sums = tl.zeros((ROWS, FEATURES), tl.float32)
+    first_sums = tl.zeros((ROWS, LANES), tl.float32)
+    second_sums = tl.zeros((ROWS, LANES), tl.float32)
     for first_cached in range(start, stop, CACHED):
         cached = first_cached + tl.arange(0, CACHED)
-        written = cached < stop
-        pages = tl.load(page_table_ptr + sequence * table_width + cached // _PAGE, written, other=0)
-        entries = (pages.to(tl.int64) * kv_heads + kv_head) * _PAGE + cached % _PAGE
-        offsets = entries[:, None] * HEAD_DIM + features
-        inside = written[:, None] & (features < HEAD_DIM)
+        # The last token is read in the place of those past it, whose slots hold garbage.
+        written = tl.minimum(cached, stop - 1).to(tl.uint32)
+        entries = (tl.load(pages_ptr + written // _PAGE).to(tl.int64) * kv_heads + kv_head) * _PAGE + written % _PAGE
 
-        keys = _decode(tl.load(keys_ptr + offsets, inside, other=0), KIND, queries.dtype)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * log2_scale
-        if KIND == "fp8":
-            scores *= (tl.load(key_scales_ptr + entries, written, other=0.0) * E4M3_FACTOR)[None, :]
-        if LOG2_CAP is not None:
-            scores = _tanh(scores * (1 / LOG2_CAP)) * LOG2_CAP
-        visible = cached[None, :] <= positions
-        if WINDOW is not None:
-            visible &= cached[None, :] > positions - WINDOW
+        keys = _load_planes(keys_ptr, entries, HEADS, DTYPE)
+        scores = tl.dot(queries[0], tl.trans(keys[0]), input_precision="ieee")
+        scores = tl.dot(queries[1], tl.trans(keys[1]), scores, input_precision="ieee")
+        scores *= (
+            (tl.load(key_scales_ptr + entries) * (log2_scale * E4M3_FACTOR))[None, :] if HEADS.is_scaled else log2_scale
+        )
+        if HEADS.log2_cap is not None:
+            scores = tanh(scores * (1 / HEADS.log2_cap)) * HEADS.log2_cap
+        visible = cached[None, :] < stop if DECODING else cached[None, :] <= positions
+        if HEADS.window is not None and not DECODING:
+            visible &= cached[None, :] > positions - HEADS.window
         scores = tl.where(visible, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
@@ -125,28 +166,57 @@ def _attend(
         weights = tl.exp2(scores - new_peak[:, None])
         peak = new_peak
         total = total * decay + tl.sum(weights, axis=1)
-        if KIND == "fp8":
-            weights *= (tl.load(value_scales_ptr + entries, written, other=0.0) * E4M3_FACTOR)[None, :]
-        values = _decode(tl.load(values_ptr + offsets, inside, other=0), KIND, queries.dtype)
-        sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
+        if HEADS.is_scaled:
+            weights *= (tl.load(value_scales_ptr + entries) * E4M3_FACTOR)[None, :]
+        values = _load_planes(values_ptr, entries, HEADS, DTYPE)
+        first_sums = tl.dot(weights.to(DTYPE), values[0], first_sums * decay[:, None], input_precision="ieee")
+        second_sums = tl.dot(weights.to(DTYPE), values[1], second_sums * decay[:, None], input_precision="ieee")
 
-    # A real row's total is at least 1, its peak's own weight; the others are not stored.
-    result = sums / tl.maximum(total, 1.0)[:, None]
-    tl.store(result_ptr + (tokens * head_count + heads) * HEAD_DIM + features, result, real)
-
-
-@triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """The interpreter has no libdevice, and the hardware's own tanh is too coarse once a cap multiplies it."""
-    decay = tl.exp(-2 * tl.abs(x))
-    magnitude = (1 - decay) / (1 + decay)
-    return tl.where(x < 0, -magnitude, magnitude)
+    # A row that saw anything has a total of at least 1, its peak's own weight.
+    total = tl.maximum(total, 1.0)
+    if DECODING:
+        own_heads = own_heads * parts + part
+        tl.store(log2_totals_ptr + own_heads, peak + tl.log2(total), real_rows)
+    result_ptrs = result_ptr + own_heads[:, None] * (2 * HEADS.half) + features
+    tl.store(result_ptrs, first_sums / total[:, None], real)
+    tl.store(result_ptrs + SECOND, second_sums / total[:, None], real)
 
 
 @triton.jit
-def _decode(stored: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    if KIND == "fp8":
-        stored = decode_e4m3(stored)
-    elif KIND == "fp8_e5m2":
-        stored = decode_e5m2(stored)
-    return stored.to(DTYPE)
+def _load_planes(
+    cache_ptr: tl.tensor, entries: tl.tensor, HEADS: tl.constexpr, DTYPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    CODING: tl.constexpr = HEADS.coding
+    lanes = tl.arange(0, HEADS.lanes)[None, :]
+    if CODING is None:
+        first_ptrs = cache_ptr + entries[:, None] * (2 * HEADS.half) + lanes
+        first = tl.load(first_ptrs, lanes < HEADS.half, other=0.0)
+        second = tl.load(first_ptrs + HEADS.half, lanes < HEADS.half, other=0.0)
+    else:
+        codes = tl.load(cache_ptr + entries[:, None] * HEADS.half + lanes, lanes < HEADS.half, other=0)
+        first = decode_plane(codes, None, None, 0, CODING, DTYPE)
+        second = decode_plane(codes, None, None, 1, CODING, DTYPE)
+    return first, second
+
+
+@triton.jit(do_not_specialize=["row_count", "part_count"])
+def _merge_parts(
+    result_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    log2_totals_ptr: tl.tensor,
+    row_count: tl.tensor,
+    part_count: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    PARTS: tl.constexpr,
+    FEATURES: tl.constexpr,
+) -> None:
+    """result[rows, head_dim] is the mean of sums[rows, parts, head_dim], each part weighted by its softmax's total."""
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None, None]
+    parts, features = tl.arange(0, PARTS)[None, :, None], tl.arange(0, FEATURES)[None, None, :]
+    entries = tl.minimum(rows, row_count - 1) * part_count + parts
+    log2_totals = tl.load(log2_totals_ptr + entries, parts < part_count, other=float("-inf"))
+    weights = tl.exp2(log2_totals - tl.max(log2_totals, axis=1, keep_dims=True))
+    sums = tl.load(sums_ptr + entries * HEAD_DIM + features, (weights != 0) & (features < HEAD_DIM), other=0.0)
+    result = tl.sum(sums * weights, axis=1, keep_dims=True) / tl.sum(weights, axis=1, keep_dims=True)
+    tl.store(result_ptr + rows * HEAD_DIM + features, result, (rows < row_count) & (features < HEAD_DIM))

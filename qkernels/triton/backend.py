@@ -1,35 +1,75 @@
-"""The `triton` backend: our kernels for quantized matmul and the cache, PyTorch's for the rest."""
+"""The `triton` backend: our kernels, and cuBLAS for dense matrices."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from ..backend import Matrix
+from ..backend import Activation, Norm, Rotation, Step
 from ..cache import AttentionShape, KVCache, PagedBatch
-from ..reference import TorchBackend
+from ..experts import Bank, LoopedBank
+from ..matrix import Matrix
+from ..reference import RowMajorMatrix
+from ..stack import Stack
 from ..weights import WeightLayout
 from .attention import attend
-from .cache_write import write_cache
-from .launch import INTERPRETED
+from .bank import GroupedBank, are_alike
+from .elementwise import gate, rms_norm
+from .launch import INTERPRETED, target_of
+from .rotate_and_cache import rotate_and_cache
 from .tiled_matrix import TiledMatrix
-from .tiles import FEW_TOKENS
+from .tiles import TOKEN_CLASSES
+from .tuned import Tuned, read_tuned
 
 
-class TritonBackend(TorchBackend):
+class TritonBackend:
     def __init__(self) -> None:
+        self._tuned: dict[torch.device, Tuned] = {}
+        self._graph_pool: Any = None
         if not INTERPRETED:
             # Starting the driver needs a C compiler. Lacking one should show now, and not after loading.
             triton.runtime.driver.active.get_current_target()
 
     @property
     def warm_up_tokens(self) -> tuple[int, ...]:
-        return () if INTERPRETED else (1, FEW_TOKENS, FEW_TOKENS + 1)
+        return () if INTERPRETED else (*TOKEN_CLASSES, TOKEN_CLASSES[-1] + 1)
+
+    @property
+    def replayed_sizes(self) -> tuple[int, ...]:
+        return () if INTERPRETED else (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
+
+    def record(self, step: Step) -> Step:
+        # Running it first also compiles its kernels, which must not happen during a capture.
+        step()
+        graph = torch.cuda.CUDAGraph()
+        self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
+        # NCCL's watchdog thread makes calls of its own, which would end a capture that minds every thread.
+        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+            step()
+        return graph.replay
 
     def allocate(self, layout: WeightLayout, device: torch.device) -> Matrix:
-        return super().allocate(layout, device) if layout.kind == "dense" else TiledMatrix(layout, device)
+        if layout.kind == "dense":
+            return RowMajorMatrix(layout, layout.empty(device))
+        if device not in self._tuned:
+            self._tuned[device] = read_tuned(target_of(device))
+        return TiledMatrix(layout, device, self._tuned[device])
 
-    def write_cache(self, cache: KVCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-        write_cache(cache, keys, values, slots)
+    def bank(self, stacks: Sequence[Stack]) -> Bank:
+        return GroupedBank(stacks) if are_alike(stacks) else LoopedBank(stacks)
+
+    def rms_norm(self, x: Tensor, norm: Norm, dtype: torch.dtype, update: Tensor | None = None) -> Tensor:
+        return rms_norm(x, norm, dtype, update)
+
+    def rotate_and_cache(
+        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotation: Rotation, cache: KVCache, slots: Tensor
+    ) -> Tensor:
+        return rotate_and_cache(qkv, norms, rotation, cache, slots)
 
     def attend(self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape) -> Tensor:
         return attend(queries, cache, batch, shape)
+
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        return gate(gate_up, activation)

@@ -1,31 +1,7 @@
-"""FP8 conversions by integer arithmetic, since `tl.float8e4nv` does not compile below sm_89."""
+"""FP8 encoding by integer arithmetic, since `tl.float8e4nv` does not compile below sm_89."""
 
 import triton
 import triton.language as tl
-
-from .. import fp8
-
-# e4m3 codes are decoded to value / 256; the factor goes into the float32 scale.
-E4M3_FACTOR = tl.constexpr(fp8.E4M3_FACTOR)
-
-
-@triton.jit
-def decode_e4m3(codes: tl.tensor) -> tl.tensor:
-    """uint8 to float16 value / 256, subnormals included."""
-    return ((codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True)
-
-
-@triton.jit
-def decode_e4m3_pairs(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
-    """Decode bytes BYTE and BYTE + 2 of each int32 into the bits of two float16, value / 256 each."""
-    in_high_bytes = words << (8 - 8 * BYTE)
-    return (in_high_bytes & -0x7FFF8000) | ((in_high_bytes >> 1) & 0x3F803F80)
-
-
-@triton.jit
-def decode_e5m2(codes: tl.tensor) -> tl.tensor:
-    """uint8 to float16, of which e5m2 is the high byte."""
-    return (codes.to(tl.int16) << 8).to(tl.float16, bitcast=True)
 
 
 @triton.jit

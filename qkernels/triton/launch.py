@@ -13,23 +13,34 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    interpreted: bool
-    ptx: bool  # inline PTX can be used
-    tensor_cores: bool  # `tl.dot` on 16-bit operands uses them; on a T4 it does not
+    name: str
+    arch: int  # 86 for sm_86; 0 for the interpreter, and for cards that are not NVIDIA's
+    processors: int
+
+    @property
+    def interpreted(self) -> bool:
+        return self is _INTERPRETER
+
+    def has_tensor_cores_for(self, dtype: torch.dtype) -> bool:
+        """On a T4, `tl.dot` does not use them."""
+        return dtype != torch.float32 and not self.interpreted and not 0 < self.arch < 80
+
+
+_INTERPRETER = Target("interpreter", 0, 1)
 
 
 def target_of(device: torch.device) -> Target:
-    if INTERPRETED:
-        return Target(interpreted=True, ptx=False, tensor_cores=False)
-    return _card(device)
+    return _INTERPRETER if INTERPRETED else _card(device)
 
 
 @functools.cache
 def _card(device: torch.device) -> Target:
+    driver = triton.runtime.driver.active
     with _made_current(device):
-        target = triton.runtime.driver.active.get_current_target()
-    nvidia = target.backend == "cuda"
-    return Target(interpreted=False, ptx=nvidia, tensor_cores=not nvidia or target.arch >= 80)
+        target = driver.get_current_target()
+        processors = driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"]
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"sm_{target.arch}"
+    return Target(name, target.arch if target.backend == "cuda" else 0, processors)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], output: torch.Tensor, /, *args: object, **options: object) -> None:

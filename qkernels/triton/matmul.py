@@ -1,215 +1,242 @@
-"""Dequant-matmul: one kernel for a single token and one for many, sharing a decoder. `TiledMatrix` launches them.
+"""Dequant-matmul: a kernel for single tokens, one for tensor cores, and one that only decodes.
 
-Every aligned run of SHARED columns has one scale, which is applied as late as that allows: to a row's sum, to a tile's,
-to a plane, or to each weight. Column c is in group (c + group_offset) // GROUP, unless there is a table of groups.
+Their arguments come in groups:
+
+weight: (codes, scales, zeros, table of groups, NF4's levels), as `TiledMatrix` holds them. Those that a format lacks
+        are never read
+size:   (rows, columns, group offset)
+routes: None, or what `routing.py` describes
+
+A scale is applied as late as its group allows: to a row's sum, to the sum of one step of the loop, or to each weight.
+Axis 1 of a grid splits the columns, and gives each part a result of its own.
 """
+
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
+from ..groups import WHOLE_ROW
 from ..weights import COLUMN_TILE
-from .fp8 import E4M3_FACTOR, decode_e4m3_pairs
-from .nf4 import decode_nf4_pairs
+from .planes import E4M3_FACTOR, Coding, decode_plane
+from .routing import own_tokens, own_weight
 
 _TILE = tl.constexpr(COLUMN_TILE)
-# The bits of float16 1024, whose last place is 1: with an integer's bits set as well, it is exactly their sum.
-_BIAS = tl.constexpr(0x6400)
-_BIAS_PAIR = tl.constexpr(0x64006400)
+_WHOLE_ROW = tl.constexpr(WHOLE_ROW)
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    coding: Coding
+    run: int  # int16 in a row of a tile, and so columns in a plane
+    group: int | None  # column c is in group (c + offset) // group; if None, the table says
+    shared: int  # every aligned run of this many columns has one scale
 
 
 @triton.jit
-def _decode_plane(
-    words: tl.tensor,
-    levels_ptr: tl.tensor,
-    PLANE: tl.constexpr,
-    KIND: tl.constexpr,
-    LEVELS: tl.constexpr,
-    DTYPE: tl.constexpr,
+def _group_values(
+    weight: tl.tuple, size: tl.tuple, rows: tl.tensor, columns: tl.tensor, FORMAT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return the unscaled weights of the plane's even and odd columns, each shaped like `words`.
-
-    Integers come with 1024 added, as their zero points do.
-    """
-    if KIND == "fp8":
-        even, odd = _split_pairs(decode_e4m3_pairs(words, PLANE), tl.float16)
-    elif KIND == "int4":
-        even, odd = _split_pairs((words >> (4 * PLANE)) & 0x000F000F | _BIAS_PAIR, tl.float16)
-    elif KIND == "int8":
-        even, odd = _split_pairs((words >> (8 * PLANE)) & 0x00FF00FF | _BIAS_PAIR, tl.float16)
-    elif LEVELS is not None:
-        even, odd = _split_pairs(decode_nf4_pairs(words, PLANE, LEVELS), DTYPE)
-    else:
-        even = tl.load(levels_ptr + ((words >> (8 * PLANE + 4)) & 0xF))
-        odd = tl.load(levels_ptr + ((words >> (8 * PLANE)) & 0xF))
-    return even, odd
+    """Return the scales as stored and the zero points, which are the scales again if there are none."""
+    groups = tl.load(weight[3] + columns) if FORMAT.group is None else (columns + size[2]) // FORMAT.group
+    scales = tl.load(weight[1] + groups * size[0] + rows)
+    return scales, tl.load(weight[2] + groups * size[0] + rows) if FORMAT.coding.has_zeros else scales
 
 
 @triton.jit
-def _split_pairs(pairs: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    return pairs.to(tl.int16).to(DTYPE, bitcast=True), (pairs >> 16).to(tl.int16).to(DTYPE, bitcast=True)
+def _factors(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    return scales.to(tl.float32) * E4M3_FACTOR if FORMAT.coding.kind == "fp8" else scales.to(tl.float32)
 
 
 @triton.jit
-def _load_pairs(x_ptr: tl.tensor, pairs: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return x[2 * pairs] and x[2 * pairs + 1] as float32. 16-bit pairs are read as int32, like the weights."""
-    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
-    if DTYPE.is_fp32():
-        even, odd = tl.load(x_ptr + 2 * pairs, mask, other=0.0), tl.load(x_ptr + 2 * pairs + 1, mask, other=0.0)
-    else:
-        even, odd = _split_pairs(tl.load(x_ptr.to(tl.pointer_type(tl.int32)) + pairs, mask, other=0), DTYPE)
-    return even.to(tl.float32), odd.to(tl.float32)
-
-
-@triton.jit
-def _group_of(
-    columns: tl.tensor, column_count: tl.tensor, table_ptr: tl.tensor, group_offset: tl.tensor, GROUP: tl.constexpr
+def _scaled(
+    codes: tl.tensor,
+    weight: tl.tuple,
+    size: tl.tuple,
+    rows: tl.tensor,
+    tile_start: tl.tensor,
+    places: tl.tensor,
+    PLANE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    if table_ptr is None:
-        groups = (columns + group_offset) // GROUP
+    """One plane of a tile in float32, each weight by its own scale. `places` are those of the codes in their tile."""
+    CODING: tl.constexpr = FORMAT.coding
+    FIRST: tl.constexpr = PLANE * FORMAT.run
+    if FORMAT.shared < FORMAT.run:
+        scales, zeros = _group_values(weight, size, rows[:, None], tile_start + FIRST + places, FORMAT)
     else:
-        groups = tl.load(table_ptr + columns, columns < column_count, other=0)
-    return groups
+        # Loaded with two axes, they would send the weights through shared memory.
+        scales, zeros = _group_values(weight, size, rows, tile_start + FIRST - FIRST % FORMAT.shared, FORMAT)
+        scales, zeros = scales[:, None], zeros[:, None]
+    return decode_plane(codes, zeros, weight[4], PLANE, CODING, DTYPE).to(tl.float32) * _factors(scales, FORMAT)
 
 
 @triton.jit
-def _load_scales(scales_ptr: tl.tensor, entries: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    scales = tl.load(scales_ptr + entries, mask, other=0.0).to(tl.float32)
-    if KIND == "fp8":
-        scales *= E4M3_FACTOR
-    return scales
+def _own_columns(column_count: tl.tensor, STEP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    steps, part, parts = tl.cdiv(column_count, STEP), tl.program_id(1), tl.num_programs(1)
+    return steps * part // parts * STEP, steps * (part + 1) // parts * STEP
 
 
-@triton.jit
-def _less_zero_points(weights: tl.tensor, zeros_ptr: tl.tensor, entries: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    if zeros_ptr is not None:
-        weights -= (tl.load(zeros_ptr + entries, mask, other=0).to(tl.int16) | _BIAS).to(tl.float16, bitcast=True)
-    return weights
-
-
-@triton.jit(do_not_specialize=["group_offset"])
-def matvec(
-    result_ptr: tl.tensor,
-    x_ptr: tl.tensor,
-    words_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    zeros_ptr: tl.tensor,
-    table_ptr: tl.tensor,
-    levels_ptr: tl.tensor,
-    row_count: tl.tensor,
-    tile_count: tl.tensor,
-    group_offset: tl.tensor,
-    KIND: tl.constexpr,
-    WORDS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SHARED: tl.constexpr,
-    LEVELS: tl.constexpr,
-    ROWS: tl.constexpr,
-    TILES: tl.constexpr,
-) -> None:
-    """result[rows] = W @ x[columns], with no `tl.dot`, so that a card without tensor cores pays for one token only.
-
-    A program takes few rows but several column tiles at once, which keeps enough reads in flight on a narrow shard.
-    """
-    RUN: tl.constexpr = 2 * WORDS
-    PLANES: tl.constexpr = (SHARED if SHARED >= RUN and SHARED < _TILE else _TILE) // RUN  # that are summed together
-    MIDPOINT: tl.constexpr = 8.0 if KIND == "int4" else 128.0
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    own_rows, columns = rows[None, :, None], tile_count * _TILE
-    # With the shape of the weights, x is loaded by the threads that need it and never moved between them.
-    word = tl.arange(0, WORDS)[None, None, :] + tl.zeros((1, ROWS, 1), tl.int32)
-    sums = tl.zeros((TILES, ROWS, 1), tl.float32)
-    for first_tile in range(0, tile_count, TILES):
-        tiles = (first_tile + tl.arange(0, TILES))[:, None, None]
-        inside = (tiles < tile_count) & (own_rows < row_count)
-        words = tl.load(words_ptr + (tiles.to(tl.int64) * row_count + own_rows) * WORDS + word, inside, other=0)
-        for run in tl.static_range(_TILE // (PLANES * RUN)):
-            products = tl.zeros((TILES, ROWS, WORDS), tl.float32)
-            inputs = tl.zeros((TILES, ROWS, WORDS), tl.float32)
-            for plane in tl.static_range(run * PLANES, (run + 1) * PLANES):
-                pairs = tiles * (_TILE // 2) + plane * WORDS + word
-                x_even, x_odd = _load_pairs(x_ptr, pairs, tiles < tile_count)
-                even, odd = _decode_plane(words, levels_ptr, plane, KIND, LEVELS, x_ptr.dtype.element_ty)
-                if SHARED < RUN:
-                    entries = _group_of(2 * pairs, columns, table_ptr, group_offset, GROUP) * row_count + own_rows
-                    even = _less_zero_points(even, zeros_ptr, entries, inside)
-                    x_even *= _load_scales(scales_ptr, entries, inside, KIND)
-                    entries = _group_of(2 * pairs + 1, columns, table_ptr, group_offset, GROUP) * row_count + own_rows
-                    odd = _less_zero_points(odd, zeros_ptr, entries, inside)
-                    x_odd *= _load_scales(scales_ptr, entries, inside, KIND)
-                elif zeros_ptr is not None:
-                    # Subtracting each row's own zero point here would send the weights through shared memory.
-                    even, odd = even - (1024 + MIDPOINT), odd - (1024 + MIDPOINT)
-                    inputs += x_even + x_odd
-                products += even.to(tl.float32) * x_even
-                products += odd.to(tl.float32) * x_odd
-            run_sums = tl.sum(products, axis=2, keep_dims=True)
-            if SHARED >= RUN and SHARED <= _TILE:
-                first_column = tiles * _TILE + run * SHARED
-                entries = _group_of(first_column, columns, table_ptr, group_offset, GROUP) * row_count + own_rows
-                if zeros_ptr is not None:
-                    zeros = tl.load(zeros_ptr + entries, inside, other=0).to(tl.float32)
-                    run_sums -= (zeros - MIDPOINT) * tl.sum(inputs, axis=2, keep_dims=True)
-                run_sums *= _load_scales(scales_ptr, entries, inside, KIND)
-            sums += run_sums
-
-    result = tl.sum(tl.sum(sums, axis=2), axis=0)
-    if SHARED > _TILE:
-        result *= _load_scales(scales_ptr, rows, rows < row_count, KIND)
-    tl.store(result_ptr + rows, result, rows < row_count)
-
-
-@triton.jit(do_not_specialize=["group_offset", "token_count"])
+@triton.jit(do_not_specialize=["token_count"])
 def matmul(
     result_ptr: tl.tensor,
     x_ptr: tl.tensor,
-    words_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    zeros_ptr: tl.tensor,
-    table_ptr: tl.tensor,
-    levels_ptr: tl.tensor,
-    row_count: tl.tensor,
-    tile_count: tl.tensor,
-    group_offset: tl.tensor,
     token_count: tl.tensor,
-    KIND: tl.constexpr,
-    WORDS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SHARED: tl.constexpr,
-    LEVELS: tl.constexpr,
+    weight: tl.tuple,
+    size: tl.tuple,
+    routes: tl.tuple,
+    FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    """result[tokens, rows] = x[tokens, columns] @ W.T, computed transposed so that W is the operand in registers."""
-    RUN: tl.constexpr = 2 * WORDS
+    """result[part, tokens, rows] = x[tokens, columns] @ W.T, transposed so that W is the operand in registers.
+
+    STEP columns are taken at a time. It divides the width; if it is more than one tile, they share their scale.
+    """
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    RUN: tl.constexpr = FORMAT.run
+    CODING: tl.constexpr = FORMAT.coding
+    PER_ROW: tl.constexpr = FORMAT.shared == _WHOLE_ROW
+    # With many tokens, scaling the weights costs less than a second set of sums.
+    PER_STEP: tl.constexpr = not PER_ROW and FORMAT.shared >= STEP and TOKENS <= 32
+    row_count, column_count = size[0], size[1]
     # Neighbouring programs share their rows of W, and find them in the L2 cache.
-    token_blocks = tl.cdiv(token_count, TOKENS)
-    rows = (tl.program_id(0) // token_blocks * ROWS + tl.arange(0, ROWS))[:, None]
-    tokens = (tl.program_id(0) % token_blocks * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
-    real_rows, real_tokens, columns = rows < row_count, tokens < token_count, tile_count * _TILE
+    token_blocks = tl.num_programs(0) // tl.cdiv(row_count, ROWS)
+    expert, inputs, outputs, real_tokens = own_tokens(tl.program_id(0) % token_blocks, token_count, routes, TOKENS)
+    if expert < 0:
+        return
+    weight = own_weight(weight, routes, expert)
+    all_rows = (tl.program_id(0) // token_blocks * ROWS + tl.arange(0, ROWS))[:, None]
+    rows = tl.minimum(tl.program_id(0) // token_blocks * ROWS + tl.arange(0, ROWS), row_count - 1)
+    start, stop = _own_columns(column_count, STEP)
 
-    words_ptrs = words_ptr + rows * WORDS + tl.arange(0, WORDS)[None, :]
-    x_ptrs = x_ptr + tokens * columns + tl.arange(0, RUN)[:, None]
+    lanes = tl.arange(0, STEP // _TILE * RUN)
+    tiles, places = lanes // RUN, lanes % RUN
+    codes_ptrs = weight[0] + (start // _TILE).to(tl.int64) * row_count * RUN
+    codes_offsets = (tiles[None, :] * row_count + rows[:, None]) * RUN + places[None, :]
+    x_ptrs = x_ptr + inputs[None, :] * column_count + (start + tiles * _TILE + places)[:, None]
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
-    for tile in range(tile_count):
-        words = tl.load(words_ptrs, real_rows, other=0)
-        # One scale for the whole tile is applied to the tile's product, which keeps the weights in registers.
-        products = tl.zeros((ROWS, TOKENS), tl.float32) if SHARED == _TILE else sums
+    if PER_ROW or PER_STEP:
+        next_scales, next_zeros = _group_values(weight, size, rows, tl.minimum(start, column_count - 1), FORMAT)
+    for column in range(start, stop, STEP):
+        codes = tl.load(codes_ptrs + codes_offsets)
+        if PER_ROW or PER_STEP:
+            scales, zeros = next_scales[:, None], next_zeros[:, None]
+        if PER_STEP:
+            # Triton fetches the dot's operands ahead by itself, but not these.
+            following = tl.minimum(column + STEP, column_count - 1)
+            next_scales, next_zeros = _group_values(weight, size, rows, following, FORMAT)
+        products = tl.zeros((ROWS, TOKENS), tl.float32) if PER_STEP else sums
         for plane in tl.static_range(_TILE // RUN):
-            x = tl.load(x_ptrs + plane * RUN, real_tokens, other=0.0)
-            even, odd = _decode_plane(words, levels_ptr, plane, KIND, LEVELS, x.dtype)
-            if SHARED < RUN:
-                run = tile * _TILE + plane * RUN + tl.arange(0, RUN)[None, :]
+            x = tl.load(x_ptrs + plane * RUN, real_tokens[None, :], other=0.0)
+            if PER_ROW or PER_STEP:
+                weights = decode_plane(codes, zeros, weight[4], plane, CODING, DTYPE)
             else:
-                run = tile * _TILE + plane * RUN // SHARED * SHARED
-            entries = _group_of(run, columns, table_ptr, group_offset, GROUP) * row_count + rows
-            weights = _less_zero_points(tl.interleave(even, odd), zeros_ptr, entries, real_rows)
-            if SHARED < _TILE:
-                weights = weights.to(tl.float32) * _load_scales(scales_ptr, entries, real_rows, KIND)
-            products = tl.dot(weights.to(x.dtype), x, products, input_precision="ieee")
-        sums = sums + products * _load_scales(scales_ptr, entries, real_rows, KIND) if SHARED == _TILE else products
-        words_ptrs += row_count * WORDS
-        x_ptrs += _TILE
+                weights = _scaled(codes, weight, size, rows, column, places[None, :], plane, FORMAT, DTYPE).to(DTYPE)
+            products = tl.dot(weights, x, products, input_precision="ieee")
+        sums = sums + products * _factors(scales, FORMAT) if PER_STEP else products
+        codes_ptrs += STEP // _TILE * RUN * row_count
+        x_ptrs += STEP
 
-    if SHARED > _TILE:
-        sums *= _load_scales(scales_ptr, rows, real_rows, KIND)
-    tl.store(result_ptr + tokens * row_count + rows, sums, real_rows & real_tokens)
+    if PER_ROW:
+        sums *= _factors(next_scales, FORMAT)[:, None]
+    outputs += tl.program_id(1) * token_count
+    tl.store(result_ptr + outputs[None, :] * row_count + all_rows, sums, (all_rows < row_count) & real_tokens[None, :])
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def matvec(
+    result_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    token_count: tl.tensor,
+    weight: tl.tuple,
+    size: tl.tuple,
+    routes: tl.tuple,
+    FORMAT: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """As `matmul`, but a program takes one token and uses no `tl.dot`, so that none is spent on padding."""
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    RUN: tl.constexpr = FORMAT.run
+    CODING: tl.constexpr = FORMAT.coding
+    PER_ROW: tl.constexpr = FORMAT.shared == _WHOLE_ROW
+    PER_STEP: tl.constexpr = not PER_ROW and FORMAT.shared >= STEP
+    row_count, column_count = size[0], size[1]
+    token_blocks = tl.num_programs(0) // tl.cdiv(row_count, ROWS)
+    expert, inputs, outputs, _ = own_tokens(tl.program_id(0) % token_blocks, token_count, routes, 1)
+    if expert < 0:
+        return
+    weight = own_weight(weight, routes, expert)
+    all_rows = (tl.program_id(0) // token_blocks * ROWS + tl.arange(0, ROWS))[:, None]
+    rows = tl.minimum(all_rows, row_count - 1)
+    start, stop = _own_columns(column_count, STEP)
+
+    # With the shape of the weights, x and the scales are loaded by the threads that need them and never moved.
+    places = tl.arange(0, RUN)[None, :] + tl.zeros((ROWS, 1), tl.int32)
+    own_places = places if FORMAT.shared < RUN else places * 0
+    codes_ptrs = weight[0] + (start // _TILE).to(tl.int64) * row_count * RUN
+    x_ptr += tl.sum(inputs) * column_count
+    sums = tl.zeros((ROWS, RUN), tl.float32)
+    for column in range(start, stop, STEP):
+        if PER_ROW or PER_STEP:
+            scales, zeros = _group_values(weight, size, rows, column + own_places, FORMAT)
+        products = tl.zeros((ROWS, RUN), tl.float32) if PER_STEP else sums
+        for tile in tl.static_range(STEP // _TILE):
+            codes = tl.load(codes_ptrs + (tile * row_count + rows) * RUN + places)
+            for plane in tl.static_range(_TILE // RUN):
+                x = tl.load(x_ptr + column + tile * _TILE + plane * RUN + places).to(tl.float32)
+                if PER_ROW or PER_STEP:
+                    products += decode_plane(codes, zeros, weight[4], plane, CODING, DTYPE).to(tl.float32) * x
+                else:
+                    scales, zeros = _group_values(weight, size, rows, column + plane * RUN + own_places, FORMAT)
+                    values = decode_plane(codes, zeros, weight[4], plane, CODING, DTYPE).to(tl.float32)
+                    products += values * _factors(scales, FORMAT) * x
+        sums = sums + products * _factors(scales, FORMAT) if PER_STEP else products
+        codes_ptrs += STEP // _TILE * RUN * row_count
+
+    result = tl.sum(sums, axis=1, keep_dims=True)
+    if PER_ROW:
+        result *= _factors(tl.load(weight[1] + rows), FORMAT)
+    output = tl.sum(outputs) + tl.program_id(1) * token_count
+    tl.store(result_ptr + output * row_count + all_rows, result, all_rows < row_count)
+
+
+@triton.jit(do_not_specialize=["first_row", "count"])
+def decode_rows(
+    result_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    first_row: tl.tensor,
+    count: tl.tensor,
+    weight: tl.tuple,
+    size: tl.tuple,
+    FORMAT: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """result[count, columns] = W[rows], or W[first_row:] if there are none. A program takes ROWS rows of one tile."""
+    DTYPE: tl.constexpr = result_ptr.dtype.element_ty
+    RUN: tl.constexpr = FORMAT.run
+    outputs, tile, places = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.arange(0, RUN)[None, :]
+    rows = tl.minimum(outputs, count - 1)
+    rows = first_row + rows if rows_ptr is None else tl.load(rows_ptr + rows)
+    codes = tl.load(weight[0] + (tile.to(tl.int64) * size[0] + rows[:, None]) * RUN + places)
+    result_ptrs = result_ptr + outputs.to(tl.int64)[:, None] * size[1] + tile * _TILE + places
+    for plane in tl.static_range(_TILE // RUN):
+        weights = _scaled(codes, weight, size, rows, tile * _TILE, places, plane, FORMAT, DTYPE)
+        tl.store(result_ptrs + plane * RUN, weights, outputs[:, None] < count)
+
+
+@triton.jit(do_not_specialize=["count", "parts"])
+def sum_parts(
+    result_ptr: tl.tensor, parts_ptr: tl.tensor, count: tl.tensor, parts: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """result[count] = parts[parts, count].sum(0), always in the same order, which atomic adds would not keep."""
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, parts, 8):
+        own = (first + tl.arange(0, 8))[:, None]
+        total += tl.sum(tl.load(parts_ptr + own * count + places, (own < parts) & (places < count), other=0.0), axis=0)
+    tl.store(result_ptr + places, total, places < count)

@@ -1,71 +1,105 @@
-"""Tile sizes. They are fixed, so that nothing is tuned at start-up.
+"""Tile sizes: a small table by card, format and number of tokens, so that nothing is tuned at start-up.
 
-They were chosen from compiler output: no spilled registers, and shared memory that every card has. The interpreter
-pays for each operation and little for its size, so it gets large tiles.
+They were chosen from compiler output: few instructions for each weight, no spilled registers, and shared memory that
+the card has. `tuning.py` can replace a matmul's with ones that it has timed. The interpreter pays for each operation
+and little for its size, so it gets large tiles.
 """
 
-from dataclasses import dataclass
+import bisect
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 import triton
 
 from .launch import Target
 
-# Up to this many tokens, a matmul is bound by reading the weights.
-FEW_TOKENS = 16
+# A matmul has one tile for up to each of these numbers of tokens, and one for more.
+TOKEN_CLASSES = (1, 4, 8, 16, 32, 64, 128)
 
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """The meaning of the two sizes is given by the function that picks the tile."""
+    """For a matmul, rows of the weight by tokens. For attention, (token, head) pairs by cached tokens."""
 
     rows: int
     width: int
     warps: int = 4
     stages: int = 1
+    waves: int = 0  # the work is split until each processor has this many programs
+    # "cublas" decodes a band of rows and multiplies by that.
+    kernel: Literal["matmul", "matvec", "cublas"] = "matmul"
+
+    def programs(self, target: Target) -> int:
+        return max(self.waves * target.processors, 1)
 
     def options(self, target: Target) -> dict[str, int]:
         # Without a stated limit, ptxas spills a few registers to reach the next step of occupancy.
-        return {"num_warps": self.warps, "num_stages": self.stages} | ({"maxnreg": 255} if target.ptx else {})
+        return {"num_warps": self.warps, "num_stages": self.stages} | ({"maxnreg": 255} if target.arch else {})
 
 
-def matvec_tile(target: Target, rows: int) -> Tile:
-    """Rows of the weight, by column tiles read at once."""
-    return Tile(_interpreted_rows(rows), 8) if target.interpreted else Tile(16, 8)
+def token_class(tokens: int) -> int:
+    """The most tokens of its class, or 0 if there is no limit."""
+    return (*TOKEN_CLASSES, 0)[bisect.bisect_left(TOKEN_CLASSES, tokens)]
 
 
-def matmul_tile(target: Target, dtype: torch.dtype, rows: int, tokens: int, scale_per_column: bool) -> Tile:
-    """Rows of the weight, by tokens."""
-    few = tokens <= FEW_TOKENS
+def matmul_tile(target: Target, dtype: torch.dtype, rows: int, most_tokens: int, scale_per_column: bool) -> Tile:
     if target.interpreted:
-        return Tile(_interpreted_rows(rows), FEW_TOKENS if few else 64)
-    if not _on_tensor_cores(target, dtype):
-        return Tile(32, FEW_TOKENS) if few else Tile(64, 32, warps=8)
+        rows = min(triton.next_power_of_2(rows), 2048)
+        return Tile(rows, 1, kernel="matvec") if most_tokens == 1 else Tile(rows, 16 if 0 < most_tokens <= 16 else 64)
+    if not target.has_tensor_cores_for(dtype):
+        # A dot without tensor cores costs as much as four or five single tokens.
+        if 0 < most_tokens <= 4:
+            return Tile(32 if scale_per_column else 64, 1, warps=2, waves=8, kernel="matvec")
+        return Tile(32, 16, waves=4) if 0 < most_tokens <= 32 else Tile(64, 0, kernel="cublas")
     if scale_per_column:
-        return Tile(64, FEW_TOKENS if few else 64, stages=2)
-    return Tile(64, FEW_TOKENS, stages=4) if few else Tile(128, 64, stages=3)
+        return (
+            Tile(64, max(most_tokens, 8), stages=2, waves=4) if 0 < most_tokens <= 64 else Tile(64, 0, kernel="cublas")
+        )
+    if 0 < most_tokens <= 32:
+        return Tile(128, max(most_tokens, 8), stages=3, waves=2)
+    return Tile(128, 64, stages=3, waves=2) if most_tokens else Tile(128, 128, stages=3)
+
+
+def candidate_tiles(target: Target, most_tokens: int) -> list[Tile]:
+    """What a tuning run tries for 16-bit activations, the table's own first."""
+    usual = matmul_tile(target, torch.float16, 128, most_tokens, scale_per_column=False)
+    matvecs = [Tile(rows, 1, warps=rows // 32, waves=waves, kernel="matvec") for rows, waves in ((32, 32), (128, 4))]
+    others = [Tile(64, 0, kernel="cublas")] if not 0 < most_tokens <= 16 else matvecs * (most_tokens <= 8)
+    if usual.kernel == "matvec":
+        others += [replace(usual, waves=2 * usual.waves), Tile(32, 16, waves=4)]
+    elif usual.kernel == "matmul" and usual.waves:
+        others += [replace(usual, waves=waves) for waves in (1, 2, 4, 8)]
+        others.append(replace(usual, rows=64, waves=4, stages=usual.stages + (usual.stages > 1)))
+    elif usual.kernel == "matmul":
+        others += [replace(usual, width=64), replace(usual, rows=256, warps=8)]
+    return list(dict.fromkeys([usual, *others]))
+
+
+def dense_tile(target: Target, dtype: torch.dtype, most_tokens: int) -> Tile:
+    """For experts that are not quantized."""
+    if target.interpreted:
+        return Tile(256, 16)
+    if not target.has_tensor_cores_for(dtype):
+        return Tile(32, 16)
+    return Tile(64, 16, stages=4) if most_tokens <= 16 else Tile(128, 64, stages=3)
 
 
 def attention_tile(target: Target, dtype: torch.dtype, head_dim: int, group_size: int, decoding: bool) -> Tile:
-    """Query rows (a row is one head of one token), by cached tokens."""
     group_rows = triton.next_power_of_2(group_size)
     if target.interpreted:
         return Tile(group_rows if decoding else 128, 128)
-    if not _on_tensor_cores(target, dtype):
-        return Tile(min(group_rows, 8) if decoding else 16, 16, warps=8)
+    if not target.has_tensor_cores_for(dtype):
+        return Tile(min(group_rows, 8), 16, warps=4, waves=4) if decoding else Tile(16, 16, warps=8)
     if decoding:
-        return Tile(16, 64 if head_dim <= 128 else 32, stages=2)
-    return Tile(64 if head_dim <= 128 else 32, 32, warps=4 if head_dim <= 64 else 8, stages=2)
+        return Tile(16, 64 if head_dim <= 128 else 32, stages=3, waves=4)
+    return Tile(64 if head_dim <= 128 else 32, 32, warps=4 if head_dim <= 128 else 8, stages=2)
 
 
-def cache_write_rows(target: Target) -> int:
-    """A row is one KV head of one token."""
-    return 256 if target.interpreted else 8
-
-
-def _interpreted_rows(rows: int) -> int:
-    return int(min(triton.next_power_of_2(rows), 2048))
-
-
-def _on_tensor_cores(target: Target, dtype: torch.dtype) -> bool:
-    return target.tensor_cores and dtype != torch.float32
+def rows_at_once(target: Target, rows: int, width: int) -> int:
+    """For kernels that take each row on its own."""
+    return (
+        int(min(triton.next_power_of_2(rows), max((1 << 18) // width, 1)))
+        if target.interpreted
+        else max(512 // width, 1)
+    )

@@ -7,7 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qinfer import SamplingParams
-from qinfer.worker.sampler import Sampler
+from qinfer.worker.sampler import Sampler, sample, weights_of
+
+
+def next_token(sampler, logits):
+    [token] = sample(logits[None], [sampler]).tolist()
+    sampler.count(token)
+    return token
 
 
 @given(
@@ -21,7 +27,7 @@ from qinfer.worker.sampler import Sampler
 def test_probabilities_are_those_of_transformers(seed, **params):
     logits = torch.randn(50, generator=torch.Generator().manual_seed(seed), dtype=torch.float64) * 2
     sampler = Sampler(SamplingParams(**params), "seed", prompt=[1, 2, 2])
-    seen = [1, 2, 2, sampler.sample(logits)]
+    seen = [1, 2, 2, next_token(sampler, logits)]
     processors = transformers.LogitsProcessorList(
         [
             transformers.RepetitionPenaltyLogitsProcessor(params["repetition_penalty"]),
@@ -32,20 +38,32 @@ def test_probabilities_are_those_of_transformers(seed, **params):
         ]
     )
     expected = processors(torch.tensor([seen]), logits[None].clone())[0].softmax(0)
-    torch.testing.assert_close(sampler.probabilities(logits), expected)
+    plain = Sampler(SamplingParams(), "seed", prompt=[0])
+    # A GPU takes several rows at once.
+    alone, [beside, untouched] = weights_of(logits[None], [sampler])[0], weights_of(logits.tile(2, 1), [sampler, plain])
+    for weights, probabilities in ((alone, expected), (beside, expected), (untouched, logits.softmax(0))):
+        torch.testing.assert_close(weights / weights.sum(), probabilities)
+
+
+def test_sampling_never_waits_for_the_device():
+    """A meta tensor has no values to read."""
+    settings = {"top_k": 3, "top_p": 0.5, "min_p": 0.1, "repetition_penalty": 2, "logit_bias": {1: 2.0}}
+    sampler = Sampler(SamplingParams(presence_penalty=1, **settings), "seed", prompt=[0])
+    sampler.count(2)
+    assert sample(torch.empty(20, 9, device="meta"), [sampler, None] * 10).shape == (20,)
 
 
 def test_draws_follow_the_probabilities():
     sampler = Sampler(SamplingParams(top_k=3), "seed", prompt=[0])
-    counts = Counter(sampler.sample(torch.tensor([0.01, 0.5, 0.2, 0.01, 0.3]).log()) for _ in range(4000))
+    counts = Counter(next_token(sampler, torch.tensor([0.01, 0.5, 0.2, 0.01, 0.3]).log()) for _ in range(4000))
     assert {token: count / 4000 for token, count in counts.items()} == pytest.approx({1: 0.5, 2: 0.2, 4: 0.3}, abs=0.03)
 
 
 def test_presence_and_frequency_penalties_count_the_answer_alone():
     sampler = Sampler(SamplingParams(temperature=0, presence_penalty=1, frequency_penalty=0.5), "seed", prompt=[0])
-    assert [sampler.sample(torch.tensor([3.0, 1.2, 0.0])) for _ in range(4)] == [0, 0, 1, 0]
+    assert [next_token(sampler, torch.tensor([3.0, 1.2, 0.0])) for _ in range(4)] == [0, 0, 1, 0]
 
 
 @pytest.mark.parametrize("params", [{"temperature": 1e-320}, {"top_p": 1e-320}, {"repetition_penalty": 1e-320}])
 def test_extreme_settings_pick_the_best_token(params):
-    assert Sampler(SamplingParams(**params), "seed", prompt=[1]).sample(torch.tensor([1.0, 3.0, 2.0])) == 1
+    assert next_token(Sampler(SamplingParams(**params), "seed", prompt=[1]), torch.tensor([1.0, 3.0, 2.0])) == 1

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from qkernels import load_backend
+from tests.qkernels.ptx import evaluate
 from tests.ranks import DEVICE
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -21,13 +23,13 @@ def backend(request, monkeypatch):
     if request.param == "torch":
         return load_backend("torch")
     pytest.importorskip("triton")
-    from qkernels.triton import attention, cache_write, launch, tiled_matrix
+    from qkernels.triton import attention, bank, elementwise, launch, rotate_and_cache, tiled_matrix
 
     if "-as-" in request.param:
         if not launch.INTERPRETED:
             pytest.skip("the kernels run on the real card")
-        card = launch.Target(interpreted=False, ptx=True, tensor_cores=request.param.endswith("86"))
-        for module in (attention, cache_write, tiled_matrix):
+        card = launch.Target("a small card", int(request.param[-2:]), processors=2)
+        for module in (attention, bank, elementwise, rotate_and_cache, tiled_matrix):
             monkeypatch.setattr(module, "target_of", lambda device: card)
     if launch.INTERPRETED:
         make_interpreter_strict(monkeypatch)
@@ -35,28 +37,36 @@ def backend(request, monkeypatch):
 
 
 def make_interpreter_strict(monkeypatch):
-    """Add what Triton's interpreter lacks: bounds checks, bfloat16 arithmetic and the `prmt` instruction."""
+    """Add what Triton's interpreter lacks: bounds checks, bfloat16 arithmetic and inline PTX."""
     import triton.language as tl
     from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
-    spans = []
+    from qkernels.triton.bank import GroupedBank
+
+    spans, experts = [], []
 
     def wrap(owner, name):
         original = getattr(owner, name)
         return lambda wrapper: monkeypatch.setattr(owner, name, lambda self, *rest: wrapper(original, self, *rest))
 
+    @wrap(GroupedBank, "__init__")
+    def record_experts(original, self, stacks):
+        experts.extend([block.input_order, *block.matrix.tensors] for stack in stacks for block in stack.blocks)
+        original(self, stacks)
+
     @wrap(GridExecutor, "_init_args_hst")
     def record_spans(original, self, arguments, options):
         spans.clear()
-        for tensor in filter(torch.is_tensor, arguments):
+        for tensor in filter(torch.is_tensor, tree_leaves([arguments, experts])):
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             spans.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize))
         return original(self, arguments, options)
 
     def check_bounds(pointers, mask):
         addresses = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
-        if addresses.size:
-            assert any(start <= addresses.min() and addresses.max() < stop for start, stop in spans), "out of bounds"
+        for start, stop in spans:
+            addresses = addresses[(addresses < start) | (addresses >= stop)]
+        assert not addresses.size, "out of bounds"
 
     @wrap(InterpreterBuilder, "create_masked_load")
     def checked_load(original, self, pointers, mask, other, *rest):
@@ -93,13 +103,14 @@ def make_interpreter_strict(monkeypatch):
         return original(self, widened(left), widened(right), *rest)
 
     @wrap(InterpreterBuilder, "create_inline_asm")
-    def prmt(original, self, text, constraints, operands, *rest):
-        assert text == "prmt.b32 $0, $1, $2, $3;"
-        first, second, selector = (operand.data.view(np.uint32).astype(np.uint64) for operand in operands)
-        result = np.zeros_like(selector)
-        for place in range(4):
-            nibble = selector >> (4 * place) & 15
-            byte = (first | second << 32) >> (8 * (nibble & 7)) & 255
-            result |= np.where(nibble & 8, (byte >> 7) * 255, byte) << (8 * place)
-        handle = TensorHandle(result.astype(np.uint32).view(np.int32), tl.int32)
+    def inline_asm(original, self, text, constraints, operands, types, is_pure, pack):
+        assert (pack, constraints) == (2, "=r" + ",r" * len(operands))
+        # Neighbours are paired along the first axis, which shows any dependence on who shares a register.
+        result = evaluate(text, *(np.ascontiguousarray(each.data.T).reshape(-1).view(np.uint32) for each in operands))
+        bits = result.view(np.uint16).reshape(operands[0].data.T.shape).T
+        handle = (
+            TensorHandle(bits, tl.bfloat16)
+            if types[0].scalar == tl.bfloat16
+            else TensorHandle(bits.view(np.float16), tl.float16)
+        )
         return type("Call", (), {"get_result": lambda self, index: handle})()

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from qkernels import PAGE_TOKENS, AttentionShape, CacheLayout, PagedBatch
+from qkernels import PAGE_TOKENS, AttentionShape, CacheLayout, PagedBatch, Rotation
 from tests.models import fp8_round_trip, relative_error
 from tests.qkernels.conftest import TOLERANCES
 from tests.ranks import DEVICE
@@ -17,6 +17,13 @@ AS_CACHED = {
 
 def indices(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def write_cache(backend, cache, keys_and_values, slots):
+    """Beside one query head, and turned by an angle of zero."""
+    zeros = torch.zeros(len(slots), 1, device=DEVICE)
+    qkv = torch.cat([keys_and_values[:, :1], keys_and_values], dim=1).to(DEVICE)
+    backend.rotate_and_cache(qkv, None, Rotation(zeros + 1, zeros), cache, indices(slots))
 
 
 def poisoned_cache(kind, kv_heads, head_dim, dtype, pages):
@@ -40,23 +47,31 @@ def textbook_attention(queries, keys, values, shape):
     return result
 
 
-def attention_error(backend, kind, dtype, heads, head_dim, shape, pages=20):
+def attention_error(backend, kind, dtype, heads, head_dim, shape, pages=20, longest=70):
     """Two sequences decode, one prefills behind its history and one from the start, on scattered pages."""
     torch.manual_seed(0)
-    lengths, counts = [70, 1, 41, 7], [1, 1, 19, 7]
+    lengths, counts = [longest, 1, 41, 7], [1, 1, 19, 7]
     kv_heads = (heads - 1 + shape.head_offset) // shape.group_size + 1
     cache = poisoned_cache(kind, kv_heads, head_dim, dtype, pages)
-    table = (pages - 1 - torch.randperm(20)).view(4, 5)
-    queries = torch.randn(sum(counts), heads + 1, head_dim).to(dtype)[:, :heads]
+    table = (pages - 1 - torch.randperm(20)).split([14, 1, 3, 2])
+    queries = torch.randn(sum(counts), heads, head_dim).to(dtype)
     expected = []
     for own_pages, length, own_queries in zip(table, lengths, queries.split(counts), strict=True):
         both = torch.randn(length, 2 * kv_heads, head_dim).to(dtype)
         slots = [own_pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(length)]
-        backend.write_cache(cache, *both.to(DEVICE).split(kv_heads, dim=1), indices(slots))
+        write_cache(backend, cache, both, slots)
         expected.append(textbook_attention(own_queries, *AS_CACHED[kind](both).split(kv_heads, dim=1), shape))
 
     starts = indices(list(itertools.accumulate(counts, initial=0)))
-    batch = PagedBatch(indices([]), starts, indices(lengths), indices(table.tolist()), 2, max(counts))
+    batch = PagedBatch(
+        indices([]),
+        starts,
+        indices(lengths),
+        indices(torch.cat(table).tolist()),
+        indices([0, 14, 15, 18]),
+        2,
+        max(counts),
+    )
     result = backend.attend(queries.to(DEVICE), cache, batch, shape)
     assert result.dtype == dtype
     return relative_error(result, torch.cat(expected))
@@ -75,6 +90,12 @@ def test_attention_reads_every_kind_of_cache_with_unequal_groups(backend, dtype,
 def test_attention_takes_any_heads_and_window(backend, heads, head_dim, group_size, head_offset, window):
     shape = AttentionShape(group_size, head_offset, head_dim**-0.5, window)
     assert attention_error(backend, "fp8", torch.float32, heads, head_dim, shape) < 1e-5
+
+
+@pytest.mark.parametrize("window", [None, 150])
+def test_a_long_sequence_is_split_into_parts(backend, window):
+    shape = AttentionShape(group_size=2, head_offset=0, scale=0.5, window=window)
+    assert attention_error(backend, "fp8", torch.float16, 2, 32, shape, longest=220) < 2e-3
 
 
 @pytest.mark.parametrize("soft_cap", [0.05, 2.0, 50.0])

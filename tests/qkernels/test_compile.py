@@ -2,43 +2,70 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 pytest.importorskip("triton")
 
-from tests.qkernels.compiler import SHARED_MEMORY
+from benchmarks.stand_in import CARDS
+from tests.processes import ROOT
+
+# Instructions for each weight, or each cached byte, of the best known Triton loops: with 16 tokens in float16, and on
+# a T4 with one token too. sm_80 and sm_89 are held to sm_86's.
+BEST_KNOWN = {
+    75: {("int4/128 float16 x1", "matvec"): 5.2, ("int4/128 float16 x16", "matmul"): 25},
+    86: {
+        ("int4/128 float16 x16", "matmul"): 2.4,
+        ("nf4/64 float16 x16", "matmul"): 5.4,
+        ("fp8 float16 x16", "matmul"): 2.6,
+        ("fp8 cache float16 4x128", "attend, decode"): 6.4,
+    },
+    90: {
+        ("int4/128 float16 x16", "matmul"): 2.6,
+        ("nf4/64 float16 x16", "matmul"): 5.7,
+        ("fp8 float16 x16", "matmul"): 2.6,
+        ("fp8 cache float16 4x128", "attend, decode"): 6.4,
+    },
+}
 
 
-def run_compiling(script, *arguments):
-    done = subprocess.run(
-        [sys.executable, "-m", f"tests.qkernels.{script}", *map(str, arguments)],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-    )
+def run_compiling(module, *arguments):
+    """In a process of its own, since Triton either compiles or interprets."""
+    command, environment = [sys.executable, "-m", module, *map(str, arguments)], os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-# sm_86 has the instructions that we use of these two, and no more shared memory.
-@pytest.mark.parametrize("arch", [pytest.param(a, marks=[pytest.mark.slow] * (a in (80, 89))) for a in SHARED_MEMORY])
-def test_every_kernel_compiles_for_the_card_and_fits_it(arch):
-    kernels = run_compiling("compiler", arch)
-    assert {kernel["kernel"] for kernel in kernels} == {"matvec", "matmul", "_attend", "_write_cache"}
+@pytest.mark.parametrize(
+    "flags", [pytest.param([], id="each"), pytest.param(["--all"], marks=pytest.mark.slow, id="all")]
+)
+@pytest.mark.parametrize("arch", CARDS)
+def test_every_kernel_fits_the_card_and_is_as_lean_as_the_best_known(arch, flags):
+    kernels = run_compiling("benchmarks.kernels", arch, "--json", *flags)
     for kernel in kernels:
         assert kernel["spilled_bytes"] == 0, kernel
-        assert kernel["shared_bytes"] <= SHARED_MEMORY[arch], kernel
-        assert not any(kernel[feature] for feature in ("fp8_hardware", "tf32", "atomics")), kernel
+        assert kernel["shared_bytes"] <= CARDS[arch][0], kernel
+        assert not kernel["hazards"], kernel
         assert all(size <= 65535 for size in kernel["grid"][1:]), kernel
-        if kernel["kernel"] == "matvec":
-            assert kernel["wide_loads"], kernel
-        elif kernel["kernel"] != "_write_cache" and arch >= 80 and kernel["dtype"] != "torch.float32":
-            assert kernel["tensor_cores"], kernel
+        if "float32" not in kernel["case"] and kernel["kernel"] in (
+            "matvec",
+            "matmul",
+            "dense_matmul",
+            "attend, decode",
+        ):
+            assert kernel["load_bits"] == 128 or "ragged" in kernel["case"], kernel
+            assert kernel["tensor_cores"] == (arch >= 80), kernel
+    instructions = {(kernel["case"], kernel["kernel"]): kernel["instructions"] for kernel in kernels}
+    for case, best in BEST_KNOWN.get(arch, BEST_KNOWN[86]).items():
+        assert 1 < instructions[case] <= 1.15 * best, case
 
 
-def test_nothing_is_compiled_after_the_warm_up(tiny):
-    [kernels] = run_compiling("warm_up", tiny("gemma2"))
-    assert kernels["later"] == kernels["warm"] > 0
+@pytest.mark.parametrize("arch", [75, 86])
+def test_a_decoding_step_can_be_a_cuda_graph_and_nothing_is_compiled_after_the_warm_up(tiny, arch):
+    models = [tiny("gemma3"), "fp8", tiny("phi3"), "nf4", tiny("qwen3_moe"), "nf4", tiny("mixtral"), "none"]
+    for model in run_compiling("tests.qkernels.traced_steps", arch, *models):
+        assert model["later"] == model["warm"] > 0
+        assert model["host_work"] == []
+        assert model["same"]
+        assert model["trace"] > 5000

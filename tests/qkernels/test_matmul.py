@@ -15,7 +15,7 @@ def packed(backend, weight):
     scattered = torch.arange(layout.rows - 1, 6, -1)
     matrix.write_rows(slice(0, 7), weight.cut_rows(slice(0, 7)))
     matrix.write_rows(scattered.to(DEVICE), weight.cut_rows(scattered))
-    assert matrix.nbytes == layout.nbytes
+    assert sum(tensor.nbytes for tensor in matrix.tensors) == layout.nbytes
     return matrix
 
 
@@ -64,9 +64,21 @@ def test_groups_may_be_ragged(backend, dtype, kind, tokens):
     assert_multiplies(backend, weight.take_columns(columns).cut_columns(range(128)), values[:, columns], dtype, tokens)
 
 
-def test_matvec_covers_more_tiles_than_it_reads_at_once(backend):
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize(("kind", "group_size", "tiles"), [("int4", 128, 26), ("nf4", 64, 17), ("fp8", WHOLE_ROW, 18)])
+def test_a_narrow_shard_is_split_by_columns(backend, kind, group_size, tiles, tokens):
     torch.manual_seed(0)
-    assert_multiplies(backend, *random_weight("int4", 17, 64 * 11, 64), torch.float32, tokens=1)
+    assert_multiplies(backend, *random_weight(kind, 17, 64 * tiles, group_size), torch.float16, tokens)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_many_tokens_meet_one_bounded_band_after_another(backend, monkeypatch, wide):
+    monkeypatch.setattr("qkernels.reference._DECODED_WEIGHTS", 64 * 64)
+    if type(backend).__name__ == "TritonBackend":
+        monkeypatch.setattr("qkernels.triton.tiled_matrix._BAND_BYTES", 1)
+    torch.manual_seed(0)
+    (weight, values), x = random_weight("int4", 150, 64, 64), torch.randn(130, 64).half()
+    assert relative_error(packed(backend, weight).multiply(x.to(DEVICE), wide), x.float() @ values.T) < 2e-3
 
 
 @pytest.mark.parametrize("kind", LEVELS)

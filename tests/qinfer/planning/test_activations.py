@@ -20,7 +20,7 @@ def test_the_estimate_covers_the_measured_peak_of_a_full_step(tiny, tmp_path, mo
     monkeypatch.setattr("qkernels.reference._DECODED_WEIGHTS", 1 << 15)
     monkeypatch.setattr("qkernels.reference._SCORES", 1 << 17)
     monkeypatch.setattr("qkernels.reference._BATCHED_KEYS", 1 << 15)
-    monkeypatch.setattr(activations, "_REFERENCE_SCRATCH_BYTES", activations._REFERENCE_SCRATCH_BYTES >> 5)
+    monkeypatch.setitem(activations._SCRATCH_BYTES, "torch", activations._SCRATCH_BYTES["torch"] >> 5)
     folder = edited_copy(tiny(name), tmp_path / "model", {"max_position_embeddings": 1024})
     settings = {"max_num_batched_tokens": 1024, "max_num_seqs": 8, "max_model_len": 1024}
     planned, measured = planned_and_measured(folder, dtype=dtype, quantization=quantization, **settings)

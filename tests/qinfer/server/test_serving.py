@@ -29,7 +29,7 @@ def test_aphrodites_line_works_and_sigterm_drains(tiny, tmp_path):
         "--max-context-len-to-capture 512 --max-num-batched-tokens 24000 --max-num-seqs 46 --quantization gptq"
     )
     with serving(*line.split(), key="KEY") as server:
-        for flag in ("--enforce-eager", "--trust-remote-code", "--block-size", "--swap-space", "--launch-kobold-api"):
+        for flag in ("--trust-remote-code", "--block-size", "--swap-space", "--launch-kobold-api"):
             assert server.notices.count(flag) == 1
         assert server.ask("/v1/models", headers={})[0] == 401
         tokens = server.ask("/tokenize", {"model": "dolf", "messages": HI})[1]["tokens"]

@@ -1,0 +1,203 @@
+"""What does the compiler make of the kernels, with the tiles that the product would launch? It needs no GPU.
+
+"Instructions" are those of the main loop, for each weight or for each byte of the cache. They are not timings.
+"""
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import click
+import torch
+
+from qkernels import (
+    WHOLE_ROW,
+    AttentionShape,
+    Backend,
+    Block,
+    CacheKind,
+    CacheLayout,
+    Groups,
+    Norm,
+    PagedBatch,
+    RaggedGroups,
+    Rotation,
+    Routes,
+    Stack,
+    WeightKind,
+    WeightLayout,
+    load_backend,
+)
+
+from .contenders import in_fresh_process
+from .stand_in import CARDS, Binary, Launch, stand_in_for
+
+_META = torch.device("meta")
+_HALF, _BRAIN, _FLOAT = torch.float16, torch.bfloat16, torch.float32
+Case = tuple[str, Callable[[Backend], object]]
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    arch: int
+    case: str
+    kernel: str
+    grid: tuple[int, ...]
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    load_bits: int
+    tensor_cores: bool
+    instructions: float | None
+    hazards: list[str]  # what would make it wrong on some card, or differ from run to run
+
+
+def _empty(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=_META)
+
+
+def _layout(kind: WeightKind, group: int | None, dtype: torch.dtype) -> WeightLayout:
+    stored = {"dense": dtype, "fp8": _FLOAT}.get(kind, _HALF)
+    return WeightLayout(kind, 4096, 14336, stored, Groups(group) if group else RaggedGroups(112))
+
+
+def _multiply(layout: WeightLayout, dtype: torch.dtype, tokens: int, backend: Backend) -> None:
+    backend.allocate(layout, _META).multiply(_empty(tokens, layout.columns, dtype=dtype))
+
+
+def _multiply_experts(layout: WeightLayout, dtype: torch.dtype, tokens: int, backend: Backend) -> None:
+    order = None if layout.kind == "dense" else _empty(layout.columns)
+    bank = backend.bank([Stack((Block(backend.allocate(layout, _META), order, (0, 0)),)) for _ in range(8)])
+    routes = Routes(_empty(2 * tokens, dtype=torch.int64), _empty(9, dtype=torch.int64), 2)
+    bank.multiply(_empty(tokens, layout.columns, dtype=dtype), routes)
+
+
+def _attend(kind: CacheKind, dtype: torch.dtype, head_dim: int, group: int, backend: Backend) -> None:
+    """One step that decodes a sequence and prefills another, with Phi-3's window or with Gemma's norms and cap."""
+    tokens, kv_heads = 2048, 8
+    cache, norm = (
+        CacheLayout(kind, kv_heads, head_dim, dtype).empty(1 << 20, _META),
+        Norm(_empty(head_dim, dtype=_FLOAT), 1e-6),
+    )
+    batch = PagedBatch(_empty(tokens), _empty(3), _empty(2), _empty(16384), _empty(2), 1, tokens - 1)
+    qkv, factors = (
+        _empty(tokens, kv_heads * (group + 2), head_dim, dtype=dtype),
+        _empty(tokens, head_dim // 2, dtype=_FLOAT),
+    )
+    norms = (norm, norm) if head_dim == 256 else None
+    queries = backend.rotate_and_cache(qkv, norms, Rotation(factors, factors), cache, batch.slots)
+    window, soft_cap = {96: (2047, None), 256: (4096, 50.0)}.get(head_dim, (None, None))
+    backend.attend(queries, cache, batch, AttentionShape(group, 0, 0.1, window, soft_cap))
+
+
+def _between_matmuls(dtype: torch.dtype, backend: Backend) -> None:
+    hidden = _empty(2048, 8192, dtype=_FLOAT)
+    backend.rms_norm(hidden, Norm(hidden[0], 1e-6), dtype, hidden.to(dtype))
+    backend.gate(hidden.to(dtype), "silu")
+
+
+def _cases(arch: int, everything: bool) -> Iterator[Case]:
+    """The short list has each kernel, and each way of decoding and of scaling. A group of None is ragged."""
+    from qkernels.triton.tiles import TOKEN_CLASSES
+
+    usual = _HALF if arch < 80 else _BRAIN
+    main_formats: list[tuple[WeightKind, int | None]] = [("int4", 128), ("nf4", 64), ("fp8", WHOLE_ROW)]
+    matmuls = [(*each, _HALF, tokens) for each in main_formats for tokens in (1, 16)]
+    matmuls += [("int4", 128, usual, 2048), ("nf4", 64, usual, 64), ("fp8", 128, usual, 1), ("int8", None, usual, 1)]
+    experts: list[tuple[WeightKind, int | None, torch.dtype, int]] = [("int4", 32, usual, 1), ("dense", 1, usual, 1)]
+    heads: list[tuple[CacheKind, torch.dtype, int, int]] = [("fp8", _HALF, 128, 4), ("plain", usual, 256, 2)]
+    if everything:
+        dtypes = list(dict.fromkeys([_HALF, usual, _FLOAT]))
+        formats = [*main_formats, ("fp8", 128), ("nf4", 8), ("int4", 64), ("int4", 32), ("int4", WHOLE_ROW)]
+        formats += [("int4", None), ("int8", 128)]
+        matmuls = [(*f, *rest) for f in formats for rest in itertools.product(dtypes, [*TOKEN_CLASSES, 2048])]
+        formats = [*main_formats, ("int4", None), ("dense", 1)]
+        experts = [(*f, *rest) for f in formats for rest in itertools.product(dtypes, [1, 16, 2048])]
+        kinds: list[CacheKind] = ["plain", "fp8", "fp8_e5m2"]
+        shapes = [(64, 3), (80, 1), (96, 1), (128, 4), (128, 8), (256, 2)]
+        heads = [(kind, dtype, *shape) for kind in kinds for dtype in dtypes for shape in shapes]
+
+    def name(*settings: object) -> str:
+        return " ".join(str(each).removeprefix("torch.") for each in settings)
+
+    for work, prefix, listed in ((_multiply, "", matmuls), (_multiply_experts, "experts ", experts)):
+        for kind, group, dtype, tokens in listed:
+            grouping = {None: "/ragged", WHOLE_ROW: "", 1: ""}.get(group, f"/{group}")
+            yield (
+                name(prefix + kind + grouping, dtype, f"x{tokens}"),
+                partial(work, _layout(kind, group, dtype), dtype, tokens),
+            )
+    for cache, dtype, head_dim, group in heads:
+        yield name(cache, "cache", dtype, f"{group}x{head_dim}"), partial(_attend, cache, dtype, head_dim, group)
+    yield name("norm and gate", usual), partial(_between_matmuls, usual)
+
+
+def _report(arch: int, case: str, launch: Launch) -> Report:
+    kernel, sizes = launch.compile(), launch.options
+    binary, name, per_iteration = Binary.of(kernel), launch.name, 0
+    if name in ("matmul", "matvec"):
+        per_iteration = sizes["ROWS"] * sizes["STEP"]
+    elif name == "attend" and launch.arguments[1] is not None:
+        name, per_iteration = (
+            "attend, decode",
+            4 * sizes["CACHED"] * sizes["HEADS"].half * (1 if sizes["HEADS"].coding else launch.arguments[2].itemsize),
+        )
+    loop, threads = binary.main_loop, 32 * kernel.metadata.num_warps
+    loads = (text for _, text in binary.instructions if "LDG" in text)
+    hazards = {
+        "FP8 instructions": binary.uses("E4M3|E5M2"),
+        "TF32": binary.uses("TF32"),
+        "atomics": "tt.atomic" in kernel.asm["ttir"],
+    }
+    return Report(
+        *(arch, case, name, launch.grid, binary.registers, binary.spilled_bytes, kernel.metadata.shared),
+        load_bits=max(int(found[1]) if (found := re.search(r"LDG\S*\.(64|128)\b", text)) else 32 for text in loads),
+        tensor_cores=binary.uses("HMMA|HGMMA"),
+        instructions=round(len(loop) * threads / per_iteration, 2) if per_iteration else None,
+        hazards=[hazard for hazard, is_there in hazards.items() if is_there],
+    )
+
+
+def compile_for(arch: int, everything: bool, match: str = "") -> list[Report]:
+    """It takes over the process's Triton."""
+    launches, seen, reports = stand_in_for(arch), set(), []
+    backend = load_backend("triton")
+    for case, work in _cases(arch, everything):
+        launches.clear()
+        work(backend)
+        for launch in launches:
+            if re.search(match, case) and launch.variant not in seen:
+                seen.add(launch.variant)
+                reports.append(_report(arch, case, launch))
+    return reports
+
+
+@click.command(help=__doc__)
+@click.argument("archs", nargs=-1, type=click.Choice(list(CARDS)))
+@click.option("--all", "everything", is_flag=True, help="Every format, type and tile: some minutes for each card.")
+@click.option("--match", default="", metavar="REGEX", help="Only these cases.")
+@click.option("--json", "as_json", is_flag=True, help="One object a line.")
+def main(archs: tuple[int, ...], everything: bool, match: str, as_json: bool) -> None:
+    if os.environ.get("TRITON_INTERPRET", "0") != "0":
+        raise click.UsageError("Triton's interpreter compiles nothing. Unset TRITON_INTERPRET.")
+    if not as_json:
+        print("| Card | Case | Kernel | Registers | Spilled | Shared, KiB | Load, bits | Tensor cores | Instructions |")
+        print("|---" * 9 + "|")
+    for arch in archs or CARDS:
+        arguments = (arch, everything, match)
+        for each in compile_for(*arguments) if len(archs) == 1 else in_fresh_process(compile_for, *arguments):
+            memory = f"{each.registers} | {each.spilled_bytes} | {each.shared_bytes / 1024:.0f} | {each.load_bits}"
+            work = f"{'yes' if each.tensor_cores else ''} | {each.instructions or ''}"
+            print(
+                json.dumps(asdict(each))
+                if as_json
+                else f"| sm_{arch} | {each.case} | {each.kernel} | {memory} | {work} |"
+            )
+
+
+if __name__ == "__main__":
+    main()

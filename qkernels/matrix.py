@@ -1,0 +1,25 @@
+"""A weight in the order that one backend reads best."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from .weights import Rows, Weight, WeightLayout
+
+
+class Matrix(Protocol):
+    @property
+    def layout(self) -> WeightLayout: ...
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All its storage, each contiguous. Until loading ends they may be moved, so no view of them is kept."""
+
+    def write_rows(self, rows: Rows, band: Weight) -> None:
+        """Pack a band of rows into place, so that loading never holds the matrix twice."""
+
+    def read_rows(self, rows: Tensor) -> Tensor:
+        """Return these rows as float32: an embedding look-up."""
+
+    def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
+        """Return x @ W.T: [tokens, columns] to [tokens, rows], in the dtype of x, or in float32 if `wide`."""

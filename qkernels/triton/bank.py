@@ -1,0 +1,159 @@
+"""All the experts of a layer in one launch, with no trip to the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..experts import Routes
+from ..stack import Block, Stack
+from .launch import launch, target_of
+from .routing import own_tensor, own_tokens
+from .tiled_matrix import TiledMatrix
+from .tiles import TOKEN_CLASSES, Tile, dense_tile
+
+
+def are_alike(stacks: Sequence[Stack]) -> bool:
+    """They are in any checkpoint that one tool has quantized as a whole."""
+    forms = {tuple((b.matrix.layout, b.zero_columns, b.input_order is None) for b in stack.blocks) for stack in stacks}
+    return len(forms) == 1
+
+
+class GroupedBank:
+    """The experts stay where they were loaded. The kernels find them through a table of their distances."""
+
+    waits_for_host = False
+
+    def __init__(self, stacks: Sequence[Stack]) -> None:
+        self._blocks = [_Blocks(same) for same in zip(*(stack.blocks for stack in stacks), strict=True)]
+
+    def multiply(self, x: Tensor, routes: Routes) -> Tensor:
+        products = [blocks.multiply(x, routes) for blocks in self._blocks]
+        return products[0] if len(products) == 1 else torch.cat(products, dim=1)
+
+
+class _Blocks:
+    """The same block of every expert."""
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self._first, self._experts = blocks[0], len(blocks)
+        self._blocks = blocks  # keeps what the table points to
+        tensors = list(map(_addressed, blocks))
+        offsets = [
+            [(own.data_ptr() - first.data_ptr()) // own.itemsize for own, first in zip(each, tensors[0], strict=True)]
+            for each in tensors
+        ]
+        self._offsets = torch.tensor(offsets, device=tensors[0][0].device)
+
+    def multiply(self, x: Tensor, routes: Routes) -> Tensor:
+        matrix, choices, target = self._first.matrix, len(routes.order), target_of(x.device)
+        result = x.new_empty(choices, matrix.layout.rows)
+        if not (result.numel() and matrix.layout.columns):
+            return result.zero_()
+        sharers = routes.active if len(x) < choices else 1
+        if self._first.input_order is not None:
+            x, sharers = self._gathered(x, self._routes(routes, sharers), choices), 1
+        if any(self._first.zero_columns):
+            x = torch.nn.functional.pad(x, self._first.zero_columns)
+
+        # An expert sees few of a step's tokens.
+        tokens = choices // routes.active
+        most_tokens = 1 if tokens == 1 else 16 if tokens <= TOKEN_CLASSES[-1] else 64
+        if isinstance(matrix, TiledMatrix):
+            tile = matrix.tile_for(target, x.dtype, most_tokens, may_use_cublas=False)
+            usual_blocks = routes.active * (tokens == 1)
+            matrix.launch(
+                result, x, tile, self._most_blocks(choices, tile), usual_blocks, self._routes(routes, sharers)
+            )
+        else:
+            tile = dense_tile(target, x.dtype, most_tokens)
+            launch(
+                _dense_matmul,
+                (triton.cdiv(matrix.layout.rows, tile.rows) * self._most_blocks(choices, tile),),
+                result,
+                *(x.contiguous(), *matrix.tensors, matrix.layout.rows, matrix.layout.columns),
+                self._routes(routes, sharers),
+                ROWS=tile.rows,
+                TOKENS=tile.width,
+                **tile.options(target),
+            )
+        return result
+
+    def _routes(self, routes: Routes, sharers: int) -> tuple[Any, ...]:
+        return routes.order, routes.starts, self._offsets, tl.constexpr(self._experts), tl.constexpr(sharers)
+
+    def _most_blocks(self, choices: int, tile: Tile) -> int:
+        """Each expert that is used may have one that is not full."""
+        used = min(self._experts, choices)
+        return used + (choices - used) // tile.width
+
+    def _gathered(self, x: Tensor, routes: tuple[Any, ...], choices: int) -> Tensor:
+        """Each choice's input, in its expert's own order."""
+        order, tile = self._first.input_order, Tile(256, 16)
+        assert order is not None
+        result, grid = (
+            x.new_empty(choices, len(order)),
+            (self._most_blocks(choices, tile), triton.cdiv(len(order), tile.rows)),
+        )
+        launch(_gather, grid, result, x.contiguous(), order, len(order), routes, COLUMNS=tile.rows, TOKENS=tile.width)
+        return result
+
+
+def _addressed(block: Block) -> list[Tensor]:
+    matrix = block.matrix
+    weight = matrix.operands[:4] if isinstance(matrix, TiledMatrix) else matrix.tensors * 4
+    return [*weight, weight[0] if block.input_order is None else block.input_order]
+
+
+@triton.jit
+def _gather(
+    result_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    column_count: tl.tensor,
+    routes: tl.tuple,
+    COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    expert, inputs, outputs, real_tokens = own_tokens(tl.program_id(0), 0, routes, TOKENS)
+    if expert < 0:
+        return
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    sources = tl.load(own_tensor(order_ptr, routes, expert, 4) + columns, columns < column_count, other=0)
+    inside = real_tokens[:, None] & (columns < column_count)
+    x = tl.load(x_ptr + inputs[:, None] * column_count + sources, inside, other=0.0)
+    tl.store(result_ptr + outputs[:, None] * column_count + columns, x, inside)
+
+
+@triton.jit
+def _dense_matmul(
+    result_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    row_count: tl.tensor,
+    column_count: tl.tensor,
+    routes: tl.tuple,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """As `matmul`, for row-major weights of x's own type."""
+    STEP: tl.constexpr = 64
+    token_blocks = tl.num_programs(0) // tl.cdiv(row_count, ROWS)
+    expert, inputs, outputs, real_tokens = own_tokens(tl.program_id(0) % token_blocks, 0, routes, TOKENS)
+    if expert < 0:
+        return
+    rows = (tl.program_id(0) // token_blocks * ROWS + tl.arange(0, ROWS))[:, None]
+    weights_ptrs = weights_ptr + tl.multiple_of(tl.load(routes[2] + expert * 5), 8) + rows.to(tl.int64) * column_count
+    sums = tl.zeros((ROWS, TOKENS), tl.float32)
+    for start in range(0, column_count, STEP):
+        columns = start + tl.arange(0, STEP)
+        real = columns < column_count
+        weights = tl.load(weights_ptrs + columns[None, :], (rows < row_count) & real[None, :], other=0.0)
+        x = tl.load(
+            x_ptr + inputs[None, :] * column_count + columns[:, None], real[:, None] & real_tokens[None, :], other=0.0
+        )
+        sums = tl.dot(weights, x, sums, input_precision="ieee")
+    tl.store(result_ptr + outputs[None, :] * row_count + rows, sums, (rows < row_count) & real_tokens[None, :])

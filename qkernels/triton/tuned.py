@@ -1,0 +1,49 @@
+"""The tiles that a tuning run found quickest, kept in the user's cache for each card and version of Triton."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import triton
+
+from .launch import Target
+from .tiles import Tile, candidate_tiles
+
+Tuned = Mapping[str, Tile]
+
+
+def tuned_key(kind: str, dtype: torch.dtype, most_tokens: int) -> str:
+    return f"{kind} {dtype.itemsize * 8}-bit {most_tokens or 'many'}"
+
+
+def tuned_path(target: Target) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 - it never raises
+    return cache / "qinfer" / re.sub(r"[^\w.]+", "-", f"tiles {target.name} triton {triton.__version__}.json")
+
+
+def read_tuned(target: Target) -> Tuned:
+    """It is only a cache. What is damaged, or is no candidate of this version, is left out."""
+    try:
+        stored = json.loads(tuned_path(target).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return {
+        key: tile
+        for key, fields in (stored.items() if isinstance(stored, dict) else ())
+        if (tokens := key.rpartition(" ")[2].replace("many", "0")).isdecimal() and len(tokens) < 4
+        for tile in candidate_tiles(target, int(tokens))
+        if asdict(tile) == fields
+    }
+
+
+def write_tuned(target: Target, tuned: Tuned) -> Path:
+    path = tuned_path(target)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        json.dump({key: asdict(tile) for key, tile in tuned.items()}, file, indent=1)
+    return Path(file.name).replace(path)
