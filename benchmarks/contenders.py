@@ -1,5 +1,6 @@
 """qinfer and its peer behind one interface. Each is measured in a fresh process."""
 
+import importlib.util
 import multiprocessing
 import platform
 from collections.abc import Callable, Iterator
@@ -31,6 +32,7 @@ class Loaded:
 class Qinfer:
     quant: str
     ranks: int = 1
+    backend: str = "auto"
 
     @property
     def label(self) -> str:
@@ -45,7 +47,7 @@ class Qinfer:
             params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
             list(engine.generate(engine.prepare(prompt, params)))
 
-        options = parse_options(folder, quantization=self.quant, tensor_parallel_size=self.ranks)
+        options = parse_options(folder, quantization=self.quant, tensor_parallel_size=self.ranks, backend=self.backend)
         with prepared(options) as setup, closing(Engine(setup)) as engine:
             engine.start([context])
             yield Loaded(generate, [rank.weight_bytes for rank in engine.ranks])
@@ -102,5 +104,6 @@ def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
 
 def describe_machine() -> str:
     machine = this_machine()
-    packages = (f"{name} {version(name)}" for name in ("torch", "transformers", "bitsandbytes"))
+    names = filter(importlib.util.find_spec, ("torch", "triton", "transformers", "bitsandbytes"))
+    packages = (f"{name} {version(name)}" for name in names)
     return ", ".join([*(gpu.name for gpu in machine.gpus), f"{machine.cores} {platform.machine()} cores", *packages])

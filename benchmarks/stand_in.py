@@ -64,7 +64,9 @@ class Binary:
             cubin.write(kernel.asm["cubin"])
             cubin.flush()
             listing = subprocess.check_output(
-                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name], text=True
+                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name],
+                text=True,
+                stderr=subprocess.STDOUT,
             )
         [(registers, stack)] = re.findall(r"REG:(\d+) STACK:(\d+)", listing)
         lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)

@@ -51,12 +51,13 @@ class Load:
 class Errand:
     """Sent in place of `Load`. The work is given a function to report its progress to."""
 
-    work: Callable[[Callable[[int], None]], None]
+    work: Callable[[Callable[[int], None]], object]
     threads: int
 
 
 @dataclass(frozen=True, slots=True)
 class Done:
+    result: object = None
     error: OSError | None = None  # the caller knows better what to advise
 
 

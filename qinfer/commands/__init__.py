@@ -10,6 +10,7 @@ from typing import NoReturn
 import click
 
 from .convert import convert
+from .doctor import doctor
 from .eval import evaluate
 from .plan import plan
 from .run import run
@@ -17,7 +18,7 @@ from .serve import serve
 
 
 @click.group(
-    commands=[run, serve, plan, convert, evaluate],
+    commands=[run, serve, plan, convert, evaluate, doctor],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 110,

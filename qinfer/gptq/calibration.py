@@ -13,7 +13,7 @@ import xxhash
 
 from ..corpus import Corpus
 from ..engine import check_token_ids
-from ..errand import run_errand
+from ..errand import run_errands
 from ..hardware import this_machine
 from ..loaders import CalibrationStore, ModelSpec, QinferError, StoredModel
 from ..messages import Errand
@@ -70,7 +70,7 @@ class Calibration:
         errand = Errand(Job(self._store, windows, device, first, self._resumable), self._machine.cores)
         with progress_bar("Calibrating", sum(sizes), logged=True, done=sum(sizes[:first])) as advance:
             try:
-                run_errand(errand, advance, advice)
+                run_errands([errand], advance, advice)
             except KeyboardInterrupt:
                 if self._resumable:
                     _log.warning(f"The finished layers stay in {self._folder.parent.parent}. The same command resumes.")

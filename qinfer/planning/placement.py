@@ -14,7 +14,7 @@ from ..options import Options
 
 _log = logging.getLogger("qinfer")
 
-_OLDEST_TRITON_CARD = (7, 5)
+OLDEST_TRITON_CARD = (7, 5)
 _OLDEST_BFLOAT16_CARD = (8, 0)
 
 
@@ -96,7 +96,7 @@ def place(options: Options, machines: Sequence[Machine], checkpoint_dtype: torch
         raise QinferError("Triton is not installed. Run `pip install triton`, or use --backend torch.")
 
     oldest = min(gpus, key=lambda gpu: gpu.capability, default=None)
-    triton_fits = oldest is not None and oldest.capability >= _OLDEST_TRITON_CARD
+    triton_fits = oldest is not None and oldest.capability >= OLDEST_TRITON_CARD
     triton_fits &= all(machine.has_triton and machine.has_compiler for machine in machines)
     backend = options.backend or ("triton" if triton_fits else "torch")
 

@@ -36,11 +36,11 @@ def _work(parent: Link, open_store: Callable[[], Store]) -> None:
         _serve(order, parent, open_store())
     torch.set_num_threads(order.threads)
     try:
-        order.work(lambda amount: parent.send(Progress(amount)))
+        result = order.work(lambda amount: parent.send(Progress(amount)))
     except OSError as error:
-        parent.send(Done(error))
+        parent.send(Done(error=error))
     else:
-        parent.send(Done())
+        parent.send(Done(result))
 
 
 def _serve(load: Load, parent: Link, store: Store) -> NoReturn:
@@ -49,7 +49,7 @@ def _serve(load: Load, parent: Link, store: Store) -> NoReturn:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     group = Group(load.rank, load.placement, store)
-    backend = _start_backend(load.placement.backend)
+    backend = start_backend(load.placement.backend)
 
     holding = load_holding(load.plan, backend, device, lambda done: parent.send(Progress(done)))
     parent.send(Loaded(holding.device_bytes, holding.host_bytes, _free_bytes(device, group)))
@@ -77,7 +77,7 @@ def _warm_up(decoder: Decoder, group: Group, limits: Limits, leads: bool) -> Non
         decoder.forward(*(packed if leads else group.receive_batch()))
 
 
-def _start_backend(name: BackendName) -> Backend:
+def start_backend(name: BackendName) -> Backend:
     try:
         return load_backend(name)
     # Triton builds its launcher on first use, and passes on whatever the compiler or the loader raises.

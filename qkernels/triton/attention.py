@@ -69,10 +69,10 @@ def attend(queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionS
         log2_totals = sums.new_empty(decoding, heads, parts)
         sizes = {"HEADS": constants, "ROWS": tile.rows, "CACHED": tile.width, **tile.options(target)}
         launch(_attend, (decoding * blocks, kv_heads, parts), sums, log2_totals, *arguments, 0, blocks, **sizes)
-        rows = 64 if target.interpreted else 1
-        sizes = {"ROWS": rows, "PARTS": 4 if target.interpreted else _MOST_PARTS, "FEATURES": 2 * constants.lanes}
-        grid = (triton.cdiv(decoding * heads, rows),)
-        launch(_merge_parts, grid, result, sums, log2_totals, decoding * heads, parts, HEAD_DIM=head_dim, **sizes)
+        rows, most_parts, features = (64, 4, 2 * constants.lanes) if target.interpreted else (1, _MOST_PARTS, 32)
+        grid = (triton.cdiv(decoding * heads, rows), triton.cdiv(head_dim, features))
+        sizes = {"HEAD_DIM": head_dim, "ROWS": rows, "PARTS": most_parts, "FEATURES": features}
+        launch(_merge_parts, grid, result, sums, log2_totals, decoding * heads, parts, **sizes)
     if prefilling := len(batch.context_lengths) - decoding:
         tile = attention_tile(target, queries.dtype, head_dim, shape.group_size, decoding=False)
         blocks = triton.cdiv(batch.longest_query * shape.group_size, tile.rows)
@@ -213,7 +213,8 @@ def _merge_parts(
 ) -> None:
     """result[rows, head_dim] is the mean of sums[rows, parts, head_dim], each part weighted by its softmax's total."""
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None, None]
-    parts, features = tl.arange(0, PARTS)[None, :, None], tl.arange(0, FEATURES)[None, None, :]
+    parts = tl.arange(0, PARTS)[None, :, None]
+    features = (tl.program_id(1) * FEATURES + tl.arange(0, FEATURES))[None, None, :]
     entries = tl.minimum(rows, row_count - 1) * part_count + parts
     log2_totals = tl.load(log2_totals_ptr + entries, parts < part_count, other=float("-inf"))
     weights = tl.exp2(log2_totals - tl.max(log2_totals, axis=1, keep_dims=True))

@@ -43,6 +43,8 @@ class TritonBackend:
     def record(self, step: Step) -> Step:
         # Running it first also compiles its kernels, which must not happen during a capture.
         step()
+        if INTERPRETED:
+            return step
         graph = torch.cuda.CUDAGraph()
         self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
         # NCCL's watchdog thread makes calls of its own, which would end a capture that minds every thread.

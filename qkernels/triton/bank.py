@@ -92,7 +92,7 @@ class _Blocks:
 
     def _gathered(self, x: Tensor, routes: tuple[Any, ...], choices: int) -> Tensor:
         """Each choice's input, in its expert's own order."""
-        order, tile = self._first.input_order, Tile(256, 16)
+        order, tile = self._first.input_order, Tile(256, 4)
         assert order is not None
         result, grid = (
             x.new_empty(choices, len(order)),

@@ -109,7 +109,7 @@ def matmul(
         return
     weight = own_weight(weight, routes, expert)
     all_rows = (tl.program_id(0) // token_blocks * ROWS + tl.arange(0, ROWS))[:, None]
-    rows = tl.minimum(tl.program_id(0) // token_blocks * ROWS + tl.arange(0, ROWS), row_count - 1)
+    rows = (tl.program_id(0) // token_blocks * ROWS + tl.arange(0, ROWS)) % row_count
     start, stop = _own_columns(column_count, STEP)
 
     lanes = tl.arange(0, STEP // _TILE * RUN)

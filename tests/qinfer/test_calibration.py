@@ -28,7 +28,7 @@ TEXT = "the quick brown fox jumps over the lazy dog, café 日本語. " * 40
 
 @pytest.fixture
 def in_this_process(monkeypatch):
-    monkeypatch.setattr(calibration, "run_errand", lambda errand, advance, advice: errand.work(advance))
+    monkeypatch.setattr(calibration, "run_errands", lambda errands, advance, advice: errands[0].work(advance))
 
 
 @pytest.fixture

@@ -77,6 +77,7 @@ def examine(folder, quantization, launches):
             traces.append(trace.described())
             host_work.update(calls & HOST_CALLS, trace.names & HOST_OPERATIONS)
 
+        step()
         traced()
         return traced
 
@@ -96,7 +97,7 @@ def examine(folder, quantization, launches):
     later = variants_after([Chunk([0] * count, 100, pages, 0, 1) for count in mix] for mix in mixes)
     traces.clear()
     # Three sequences and then four, of other lengths, take the same graph.
-    variants_after([Chunk([at], at, pages, 0, 1) for at in starts] for starts in ([3, 15, 40], [4, 16, 250, 7]))
+    variants_after([Chunk([at % 9], at, pages, 0, 1) for at in starts] for starts in ([3, 15, 40], [4, 16, 250, 7]))
     first, second = traces
     return {"warm": warm, "later": later, "host_work": sorted(host_work), "same": first == second, "trace": len(first)}
 

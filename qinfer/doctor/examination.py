@@ -1,0 +1,181 @@
+"""The doctor's questions, in the order in which one answer explains the next."""
+
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qkernels.checks import Check
+
+from ..errand import run_errands
+from ..hardware import Gpu, Machine, this_machine
+from ..loaders import QinferError
+from ..messages import Errand
+from ..options import GIB, parse_options
+from ..planning.placement import OLDEST_TRITON_CARD, Placement, place
+from . import probes
+
+# Compiling one check's kernels takes seconds, and NCCL connects within that.
+_KERNEL_PATIENCE_S = 180.0
+_ALL_REDUCE_PATIENCE_S = 40.0
+# Each gives up one more way between the cards.
+_NCCL_CURES = ({"NCCL_P2P_DISABLE": "1"}, {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"})
+_SLOW_LINK_BYTES_PER_S = 4e9
+_LEAST_SHARED_MEMORY_BYTES = GIB // 2
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    topic: str
+    text: str
+    advice: str = ""
+    is_fault: bool = False
+
+
+def examine(tune: bool) -> Iterator[Finding]:
+    yield Finding("Versions", ", ".join(_versions()))
+    try:
+        machine = this_machine()
+    except QinferError as error:
+        yield Finding("GPUs", "they cannot be opened", str(error), is_fault=True)
+        machine = this_machine(with_gpus=False)
+    else:
+        if not machine.gpus:
+            yield _why_no_gpu()
+    yield Finding(
+        "Host",
+        f"{machine.cores} usable {platform.machine()} cores, {(machine.free_host_bytes or 0) / GIB:.1f} GiB free",
+    )
+
+    tuned = set()
+    for index, gpu in enumerate(machine.gpus):
+        placement = _on_card(machine, index)
+        yield from _card(f"GPU {index}", gpu, placement, machine)
+        yield (kernels := _kernels(f"GPU {index}", placement))
+        if tune and placement.backend == "triton" and not kernels.is_fault and gpu.name not in tuned:
+            tuned.add(gpu.name)
+            yield _tuning(f"GPU {index}", placement)
+    if not machine.gpus:
+        yield _kernels("Kernels", _placement(machine, 1))
+    if tune and not tuned:
+        yield Finding("Tuning", "there is nothing to tune: it is for the triton backend on a GPU")
+    if len(machine.gpus) != 1:
+        yield _all_reduce(_placement(machine, len(machine.gpus) or 2))
+
+
+def _versions() -> Iterator[str]:
+    yield f"Python {platform.python_version()}"
+    for package in ("qinfer", "torch", "triton", "transformers"):
+        with suppress(PackageNotFoundError):
+            yield f"{package} {version(package)}"
+    if torch.version.cuda:
+        yield f"CUDA {torch.version.cuda}"
+
+
+def _why_no_gpu() -> Finding:
+    if not shutil.which("nvidia-smi"):
+        return Finding("GPUs", "none, and no NVIDIA driver. Models run on the CPU")
+    if not torch.version.cuda:
+        cure = "Install a CUDA build of PyTorch: https://pytorch.org/get-started/locally/"
+        return Finding("GPUs", "there is an NVIDIA driver, but this PyTorch has no CUDA", cure, is_fault=True)
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return Finding("GPUs", f'none among CUDA_VISIBLE_DEVICES="{visible}"', "Unset it to use them all.")
+    cure = f"See whether `nvidia-smi` works, and shows CUDA {torch.version.cuda} or newer. In Docker, add --gpus all."
+    return Finding("GPUs", "there is an NVIDIA driver, but PyTorch sees no card", cure, is_fault=True)
+
+
+def _placement(machine: Machine, ranks: int) -> Placement:
+    return place(parse_options("", tensor_parallel_size=ranks), [machine], torch.bfloat16)
+
+
+def _on_card(machine: Machine, index: int) -> Placement:
+    alone = _placement(replace(machine, gpus=machine.gpus[index : index + 1]), 1)
+    return replace(alone, seats=(replace(alone.seats[0], device=torch.device("cuda", index)),))
+
+
+def _card(topic: str, gpu: Gpu, placement: Placement, machine: Machine) -> Iterator[Finding]:
+    memory = f"{gpu.available_bytes / GIB:.1f} of {gpu.total_bytes / GIB:.1f} GiB free"
+    advice = "Another program holds much of it: see `nvidia-smi`." * (gpu.available_bytes < 0.8 * gpu.total_bytes)
+    yield Finding(topic, f"{gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}, {memory}", advice)
+    if gpu.capability < OLDEST_TRITON_CARD:
+        yield Finding(
+            topic, "older than a T4, so it gets the slow torch backend", "Leave it out with CUDA_VISIBLE_DEVICES."
+        )
+    elif placement.backend != "triton":
+        cure = "Install gcc and python3-dev." if machine.has_triton else "Run `pip install triton`."
+        yield Finding(topic, "Triton cannot run, so it gets the slow torch backend", cure, is_fault=True)
+    try:
+        [links] = _run([partial(probes.probe_links, placement.seats[0].device)], placement, _ALL_REDUCE_PATIENCE_S)
+    except (QinferError, OSError) as error:
+        yield Finding(topic, f"a copy to it failed: {error}", "See whether this PyTorch is built for the card.", True)
+        return
+    peers = f"direct access to GPU {', '.join(map(str, links.peers))}" if links.peers else "no direct access to another"
+    is_slow = links.host_bytes_per_s < _SLOW_LINK_BYTES_PER_S and len(machine.gpus) > 1
+    advice = "On a link this slow, --pp is quicker than --tp." * is_slow
+    yield Finding(topic, f"{links.host_bytes_per_s / 1e9:.1f} GB/s from the host, {peers}", advice)
+
+
+def _kernels(topic: str, placement: Placement) -> Finding:
+    name = f"the {placement.backend} backend in {str(placement.dtype).removeprefix('torch.')}"
+    cure = "Use --backend torch, and report this output."
+    try:
+        checks: list[Check] = _run([partial(probes.probe_kernels, placement, 0)], placement, _KERNEL_PATIENCE_S)[0]
+    except (QinferError, OSError) as error:
+        return Finding(topic, f"{name} failed: {error}", cure, is_fault=True)
+    if wrong := [check for check in checks if not check.passed]:
+        if all("replayed" in check.name for check in wrong):
+            cure = "Use --enforce-eager, and report this output."
+        errors = "; ".join(f"{check.name} by {check.error:.2g}" for check in wrong)
+        return Finding(topic, f"{name} differs from the reference: {errors}", cure, is_fault=True)
+    worst = max(check.error for check in checks)
+    return Finding(topic, f"{name} passes {len(checks)} checks, within {worst:.1g} of the reference")
+
+
+def _tuning(topic: str, placement: Placement) -> Finding:
+    try:
+        [path] = _run([partial(probes.tune_card, placement, 0)], placement, _KERNEL_PATIENCE_S)
+    except (QinferError, OSError) as error:
+        return Finding(topic, f"tuning failed: {error}", "The usual tiles stay in use.", is_fault=True)
+    return Finding(topic, f"the quickest tiles are kept in {path}")
+
+
+def _all_reduce(placement: Placement) -> Finding:
+    topic, ranks = "All-reduce", f"{len(placement.seats)} {'GPUs' if placement.on_gpu else 'CPU ranks'}"
+    try:
+        return Finding(topic, f"{_time_all_reduce(placement, {}) * 1e6:.0f} µs for one token between {ranks}")
+    except (QinferError, OSError) as error:
+        fault = f"failed between {ranks}: {error}"
+    if not placement.on_gpu:
+        return Finding(topic, fault, "Ranks meet on the loopback interface. Allow that, or use --tp 1.", is_fault=True)
+    cure = "Try fewer cards with CUDA_VISIBLE_DEVICES. NCCL_DEBUG=INFO with QINFER_DEBUG=1 shows NCCL's own account."
+    for settings in _NCCL_CURES:
+        with suppress(QinferError, OSError):
+            microseconds = _time_all_reduce(placement, settings) * 1e6
+            cure = f"Set {' '.join(map('='.join, settings.items()))}: with that it works, in {microseconds:.0f} µs."
+            break
+    with suppress(OSError):
+        if shutil.disk_usage("/dev/shm").free < _LEAST_SHARED_MEMORY_BYTES:
+            cure += " /dev/shm is small for NCCL: in Docker, add --shm-size 1g."
+    return Finding(topic, fault, cure, is_fault=True)
+
+
+def _time_all_reduce(placement: Placement, settings: Mapping[str, str]) -> float:
+    with tempfile.TemporaryDirectory(prefix="qinfer-") as folder:
+        ranks = range(len(placement.seats))
+        works = [partial(probes.probe_all_reduce, placement, rank, Path(folder, "store"), settings) for rank in ranks]
+        seconds: list[float] = _run(works, placement, _ALL_REDUCE_PATIENCE_S)
+    return max(seconds)
+
+
+def _run(works: Sequence[Callable[[probes.OnProgress], object]], placement: Placement, patience_s: float) -> list[Any]:
+    errands = [Errand(work, placement.seats[0].threads) for work in works]
+    return run_errands(errands, lambda amount: None, "Close other programs.", patience_s)

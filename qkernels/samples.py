@@ -1,0 +1,86 @@
+"""Random operands, for checking and timing a backend where it is installed."""
+
+import itertools
+import math
+import time
+
+import torch
+
+from .backend import Backend, Step
+from .cache import PAGE_TOKENS, CacheLayout, KVCache, PagedBatch
+from .fp8 import E4M3_MAX
+from .groups import Groups
+from .matrix import Matrix
+from .nf4 import NF4_BLOCK
+from .weights import DenseWeight, Weight, WeightKind, WeightLayout
+
+_USUAL_GROUPS = {"nf4": Groups(NF4_BLOCK), "int4": Groups(128), "int8": Groups(128)}
+_LARGEST_VALUES = {"fp8": E4M3_MAX, "nf4": 1.0, "int4": 16.0, "int8": 256.0}
+
+
+def usual_layout(kind: WeightKind, rows: int, columns: int, dtype: torch.dtype) -> WeightLayout:
+    return WeightLayout(
+        kind, rows, columns, torch.float32 if kind == "fp8" else dtype, _USUAL_GROUPS.get(kind, Groups())
+    )
+
+
+def random_weight(layout: WeightLayout, device: torch.device) -> Weight:
+    """Its products with normal inputs are of the order of 1."""
+    weight, size = layout.empty(device), layout.columns**-0.5
+    if isinstance(weight, DenseWeight):
+        return DenseWeight(weight.values.normal_(0, size))
+    weight.codes.random_(256)
+    if weight.kind == "fp8":
+        weight.codes.masked_fill_(weight.codes & 0x7F == 0x7F, 0)  # NaN
+    if weight.zeros is not None:
+        weight.zeros.random_(int(_LARGEST_VALUES[weight.kind]))
+    weight.scales.uniform_(1, 2).mul_(size / _LARGEST_VALUES[weight.kind])
+    return weight
+
+
+def packed(backend: Backend, layout: WeightLayout, weight: Weight) -> Matrix:
+    matrix = backend.allocate(layout, weight.tensors[0].device)
+    matrix.write_rows(slice(0, layout.rows), weight)
+    return matrix
+
+
+def random_cache(layout: CacheLayout, pages: int, device: torch.device) -> KVCache:
+    cache = layout.empty(pages, device)
+    for stored, scales in ((cache.keys, cache.key_scales), (cache.values, cache.value_scales)):
+        if layout.kind == "plain":
+            stored.normal_()
+        else:
+            stored.random_(256).bitwise_and_(0xBF)  # of either sign, and below 2
+        if scales is not None:
+            scales.uniform_(1, 2)
+    return cache
+
+
+def scattered_batch(lengths: list[int], counts: list[int], device: torch.device) -> PagedBatch:
+    """Sequences of these lengths, which bring these numbers of tokens, on shuffled pages from 0 up."""
+    page_starts = list(itertools.accumulate((math.ceil(length / PAGE_TOKENS) for length in lengths), initial=0))
+    pages = torch.randperm(page_starts.pop(), device="cpu").tolist()
+    slots = [
+        pages[first + at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS
+        for first, length, count in zip(page_starts, lengths, counts, strict=True)
+        for at in range(length - count, length)
+    ]
+    lists = (slots, list(itertools.accumulate(counts, initial=0)), lengths, pages, page_starts)
+    slots_, starts, lengths_, pages_, firsts = (torch.tensor(each, dtype=torch.int32, device=device) for each in lists)
+    return PagedBatch(slots_, starts, lengths_, pages_, firsts, counts.count(1), max(counts))
+
+
+def least_seconds(step: Step, device: torch.device, repeats: int = 5) -> float:
+    times = []
+    for _ in range(repeats):
+        _wait_for(device)
+        began = time.perf_counter()
+        step()
+        _wait_for(device)
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

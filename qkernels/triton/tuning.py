@@ -1,0 +1,65 @@
+"""An optional run that times a few tiles for each format and number of tokens, and keeps the quickest."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from ..samples import least_seconds, random_weight, usual_layout
+from ..weights import QuantizedKind
+from .backend import TritonBackend
+from .launch import target_of
+from .tiled_matrix import TiledMatrix
+from .tiles import TOKEN_CLASSES, Tile, candidate_tiles
+from .tuned import tuned_key, write_tuned
+
+_KINDS: tuple[QuantizedKind, ...] = ("fp8", "nf4", "int4")
+TUNED_CASES = list(itertools.product(_KINDS, (*TOKEN_CLASSES, 0)))
+# A layer of an 8B model, and two narrow shards. Together they are more than any card's L2 cache holds.
+_SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (1920, 5120), (8192, 1408))
+_MANY_TOKENS = 1024
+# Another tile must beat the table's by more than the noise.
+_MARGIN = 0.97
+
+
+def tune(
+    device: torch.device,
+    dtype: torch.dtype,
+    on_case: Callable[[int], None],
+    shapes: Sequence[tuple[int, int]] = _SHAPES,
+) -> Path:
+    """Return the file in which the choices are kept. Each is right, since it is compared with the table's tile."""
+    target, tuned = target_of(device), dict[str, Tile]()
+    for kind, cases in itertools.groupby(TUNED_CASES, lambda case: case[0]):
+        matrices = [TiledMatrix(usual_layout(kind, *shape, dtype), device, tuned) for shape in shapes]
+        for matrix in matrices:
+            matrix.write_rows(slice(None), random_weight(matrix.layout, device))
+        for _, most_tokens in cases:
+            key, tiles = tuned_key(kind, dtype, most_tokens), candidate_tiles(target, most_tokens)
+            inputs = [
+                torch.randn(most_tokens or _MANY_TOKENS, columns, dtype=dtype, device=device) for _, columns in shapes
+            ]
+            seconds, expected = {}, None
+            for tuned[key] in tiles:
+                try:
+                    result = matrices[-1].multiply(inputs[-1]).float()
+                except OutOfResources:
+                    continue
+                expected = result if expected is None else expected
+                if (result - expected).abs().max() < 0.03 * expected.abs().max():
+                    seconds[tuned[key]] = _seconds(matrices, inputs, device)
+            seconds[tiles[0]] = seconds.get(tiles[0], math.inf) * _MARGIN
+            tuned[key] = min(seconds, key=seconds.__getitem__)
+            on_case(1)
+    return write_tuned(target, tuned)
+
+
+def _seconds(matrices: Sequence[TiledMatrix], inputs: Sequence[torch.Tensor], device: torch.device) -> float:
+    def step() -> None:
+        for matrix, x in zip(matrices, inputs, strict=True):
+            matrix.multiply(x)
+
+    return least_seconds(TritonBackend().record(step), device, repeats=20 if device.type == "cuda" else 1)
