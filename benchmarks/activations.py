@@ -34,7 +34,7 @@ def planned_and_measured(folder: Path, **settings: Any) -> tuple[int, int]:
     windows, context = load.spec.windows, budget.context
     caches = load.plan.empty_caches(dict.fromkeys(windows, pages_for(context)), load.device)
     holding = load_holding(load.plan, backend, load.device, lambda done: None)
-    decoder = Decoder(load, holding, caches, backend, Group(0, load.placement, HashStore()))
+    decoder = Decoder(load, holding, caches, backend, Group(0, load.placement, HashStore(), backend))
 
     pages, crowd = dict.fromkeys(windows, range(pages_for(context))), min(options.max_num_seqs, budget.step_tokens) - 1
     tokens = min(budget.step_tokens - crowd, context)

@@ -4,6 +4,7 @@ It checks the results first, needs no download, and writes JSON and a plot. The 
 with as many layers as the card and the temporary folder hold, and at most 16.
 """
 
+import importlib.util
 import itertools
 import json
 import os
@@ -113,6 +114,8 @@ def _model_rows(bench: Bench, sizes: Sizes, bandwidth: float, skipped: dict[str,
             # A layer takes 0.44 GB on disk and 0.12 GB on the card. The table takes 1 GB of each.
             room = min(shutil.disk_usage(folder).free / 0.44e9 - 5, torch.cuda.mem_get_info()[0] / 0.12e9 - 35)
             config["num_hidden_layers"] = max(min(sizes.config["num_hidden_layers"], int(room)), 1)
+            # The head keeps its share of the real model, which has 32 layers.
+            config["vocab_size"] = sizes.config["vocab_size"] * config["num_hidden_layers"] // 32
         write_model(config, Path(folder), bench.device)
         speed, nbytes = decode_speed(Qinfer("nf4", backend="triton"), Path(folder), sizes.answer_tokens)
         case = ("NF4 decode", f"{config['num_hidden_layers']} layers", "1", 1e6 / speed)
@@ -153,6 +156,8 @@ def main(out: Path, toy: bool) -> None:
         raise click.ClickException("PyTorch sees no GPU. `qinfer doctor` says why; --toy runs without one.")
     if not os.access(out.absolute().parent, os.W_OK):
         raise click.ClickException(f"Cannot write to {out.absolute().parent}. Give another --out.")
+    if not importlib.util.find_spec("matplotlib"):
+        raise click.ClickException('The plot and the peers need more packages. Run `pip install -e ".[dev]"`.')
     os.environ["TRITON_INTERPRET"] = str(int(not on_gpu))
     major, minor = torch.cuda.get_device_capability() if on_gpu else (0, 0)
     device, dtype = (

@@ -16,6 +16,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from qkernels import why_no_cpu_backend
+
 from .loaders import QinferError
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -59,6 +61,7 @@ class Machine:
     has_compiler: bool = True  # for C, with Python's headers: Triton builds its launcher with it
     free_host_bytes: int | None = None  # None if it is only imagined
     ranks: int | None = None  # that torchrun has started on it
+    why_no_cpu_backend: str | None = None
 
 
 def this_machine(with_gpus: bool = True) -> Machine:
@@ -69,6 +72,7 @@ def this_machine(with_gpus: bool = True) -> Machine:
         has_triton=importlib.util.find_spec("triton") is not None,
         has_compiler=bool(compiler) and Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists(),
         free_host_bytes=free_host_bytes(),
+        why_no_cpu_backend=why_no_cpu_backend(),
     )
 
 

@@ -32,11 +32,15 @@ class Load:
     placement: Placement
     plan: RankPlan
     vocabularies: tuple[range, ...]  # of the first stage's ranks
+    # Of any rank. NCCL needs all of them to agree on which sums are part of a recorded step.
+    offloads_embedding: bool
+    offloads_layers: bool
 
     @classmethod
     def for_each(cls, placement: Placement, plans: Sequence[RankPlan]) -> list[Self]:
         vocabularies = tuple(plan.shard.vocabulary for plan in plans[: placement.width])
-        return [cls(rank, placement, plan, vocabularies) for rank, plan in enumerate(plans)]
+        offloads = any(plan.offload.embedding_bytes for plan in plans), any(plan.offload.layer_bytes for plan in plans)
+        return [cls(rank, placement, plan, vocabularies, *offloads) for rank, plan in enumerate(plans)]
 
     @property
     def spec(self) -> ModelSpec:

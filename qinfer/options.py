@@ -32,7 +32,7 @@ _DTYPES = {
     "float32": torch.float32,
     "float": torch.float32,
 }
-_BACKENDS: dict[str, BackendName | None] = {"auto": None, "triton": "triton", "torch": "torch"}
+_BACKENDS: dict[str, BackendName | None] = {"auto": None, "triton": "triton", "cpu": "cpu", "torch": "torch"}
 _DEVICES: dict[str, Literal["cuda", "cpu"] | None] = {"auto": None, "cuda": "cuda", "cpu": "cpu"}
 # Each with the quantization that it implies in vLLM. The files that are present decide how they are read.
 _LOAD_FORMATS = {"auto": None, "hf": None, "safetensors": None, "pt": None, "bitsandbytes": "nf4"}
@@ -137,6 +137,8 @@ def parse_options(
         calibration=None if calibration is None else user_path(calibration),
         calibration_tokens=optional("--calibration-tokens", calibration_tokens, 2),
     )
+    if (backend, device) == ("cpu", "cuda"):
+        raise QinferError("--backend cpu cannot run on --device cuda. Leave one of them out.")
     implied_quantization = choice("The load format", load_format, _LOAD_FORMATS)
     return Options(
         model=os.fspath(model),
@@ -153,7 +155,7 @@ def parse_options(
         kv_cache=choice("The KV cache type", kv_cache_dtype, _CACHES),
         dtype=choice("The dtype", dtype, _DTYPES),
         backend=choice("The backend", backend, _BACKENDS),
-        device=choice("The device", device, _DEVICES),
+        device=choice("The device", device, _DEVICES) or ("cpu" if backend == "cpu" else None),
         max_model_len=optional("max_model_len", max_model_len, 1),
         gpu_memory_utilization=number("gpu_memory_utilization", gpu_memory_utilization, 0, 1, above_low=True),
         max_num_seqs=whole_number("max_num_seqs", max_num_seqs, 1),

@@ -2,11 +2,15 @@
 
 from .backend import FLOAT16_LIMIT, Activation, Backend, BackendName, Norm, Rotation, Step
 from .cache import NO_SLOT, PAGE_TOKENS, AttentionShape, CacheKind, CacheLayout, KVCache, PagedBatch
+from .cpu.backend import CpuBackend
+from .cpu.library import instruction_sets
+from .cpu.library import why_unavailable as why_no_cpu_backend
 from .experts import Bank, Routes
 from .groups import WHOLE_ROW, Groups, RaggedGroups
 from .matrix import Matrix
 from .nf4 import NF4_BLOCK, NF4_LEVELS
 from .packing import pack_nibbles, unpack_nibbles
+from .quantize import nf4_groups, quantize_fp8, quantize_nf4
 from .reference import TorchBackend
 from .stack import Block, Stack
 from .weights import (
@@ -19,9 +23,6 @@ from .weights import (
     Weight,
     WeightKind,
     WeightLayout,
-    nf4_groups,
-    quantize_fp8,
-    quantize_nf4,
 )
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "Block",
     "CacheKind",
     "CacheLayout",
+    "CpuBackend",
     "DenseWeight",
     "Groups",
     "KVCache",
@@ -59,18 +61,22 @@ __all__ = [
     "Weight",
     "WeightKind",
     "WeightLayout",
+    "instruction_sets",
     "load_backend",
     "nf4_groups",
     "pack_nibbles",
     "quantize_fp8",
     "quantize_nf4",
     "unpack_nibbles",
+    "why_no_cpu_backend",
 ]
 
 
 def load_backend(name: BackendName) -> Backend:
     if name == "torch":
         return TorchBackend()
+    if name == "cpu":
+        return CpuBackend()
     # Triton has no wheels for some platforms, so nothing else imports it.
     from .triton.backend import TritonBackend
 

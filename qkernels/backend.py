@@ -13,7 +13,7 @@ from .matrix import Matrix
 from .stack import Stack
 from .weights import WeightLayout
 
-BackendName = Literal["torch", "triton"]
+BackendName = Literal["torch", "triton", "cpu"]
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 Step = Callable[[], None]
 

@@ -11,10 +11,11 @@ from torch import Tensor
 from .backend import Backend, Norm, Rotation
 from .cache import AttentionShape, CacheKind, CacheLayout
 from .experts import Routes
+from .groups import Groups, RaggedGroups
 from .reference import TorchBackend
 from .samples import packed, random_cache, random_weight, scattered_batch, usual_layout
 from .stack import Block, Stack
-from .weights import WeightKind
+from .weights import WeightKind, WeightLayout
 
 # Of the largest value. A rounded key may get the neighbouring FP8 code, which attention then shows.
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
@@ -35,7 +36,8 @@ class Check:
 def check_kernels(backend: Backend, device: torch.device, dtype: torch.dtype) -> Iterator[Check]:
     cases: dict[str, Callable[[Backend, torch.device, torch.dtype], list[Tensor]]] = {
         **{f"{kind} matmul": partial(_matmul, kind) for kind in _KINDS},
-        "experts": _experts,
+        "small and ragged groups": _odd_groups,
+        **{f"{kind} experts": partial(_experts, kind) for kind in _KINDS[::3]},
         **{f"attention, {kind} cache": partial(_attention, kind) for kind in get_args(CacheKind)},
         "norm and gate, replayed": _replayed,
     }
@@ -50,15 +52,28 @@ def check_kernels(backend: Backend, device: torch.device, dtype: torch.dtype) ->
 
 def _matmul(kind: WeightKind, backend: Backend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     layout = usual_layout(kind, 136, 1024, dtype)
+    # On a GPU, one for each width of tile.
+    token_counts = (1, 13, 30, 50, 130, 600) if device.type == "cuda" else (1, 13)
     matrix = packed(backend, layout, random_weight(layout, device))
-    return [matrix.multiply(torch.randn(tokens, 1024, dtype=dtype, device=device)) for tokens in (1, 13, 130)]
+    inputs = [torch.randn(tokens, 1024, dtype=dtype, device=device) for tokens in token_counts]
+    return [matrix.read_rows(torch.tensor([135, 0], dtype=torch.int32, device=device)), *map(matrix.multiply, inputs)]
 
 
-def _experts(backend: Backend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    layout = usual_layout("int4", 136, 256, dtype)
-    matrices = [packed(backend, layout, random_weight(layout, device)) for _ in range(4)]
-    bank = backend.bank([Stack((Block(matrix, None, (0, 0)),)) for matrix in matrices])
-    inputs = [torch.randn(tokens, 256, dtype=dtype, device=device) for tokens in (1, 13)]
+def _odd_groups(backend: Backend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    results = []
+    for groups in (Groups(32), RaggedGroups(5)):
+        layout = WeightLayout("int4", 136, 256, dtype, groups)
+        matrix = packed(backend, layout, random_weight(layout, device))
+        results += [matrix.multiply(torch.randn(tokens, 256, dtype=dtype, device=device)) for tokens in (1, 13)]
+    return results
+
+
+def _experts(kind: WeightKind, backend: Backend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    layout, stacks = usual_layout(kind, 136, 256, dtype), []
+    for _ in range(4):
+        order = None if kind == "dense" else torch.randperm(256, dtype=torch.int32, device=device)
+        stacks.append(Stack((Block(packed(backend, layout, random_weight(layout, device)), order, (0, 0)),)))
+    bank, inputs = backend.bank(stacks), [torch.randn(tokens, 256, dtype=dtype, device=device) for tokens in (1, 13)]
     return [bank.multiply(x, Routes.of(torch.rand(len(x), 4, device=device).topk(2).indices, 4)) for x in inputs]
 
 
@@ -66,8 +81,11 @@ def _attention(kind: CacheKind, backend: Backend, device: torch.device, dtype: t
     cache = random_cache(CacheLayout(kind, 2, 128, dtype), 24, device)
     batch, angles = scattered_batch([300, 70], [1, 20], device), torch.randn(21, 64, device=device)
     qkv = torch.randn(21, 12, 128, dtype=dtype, device=device)
-    queries = backend.rotate_and_cache(qkv, None, Rotation(angles.cos(), angles.sin()), cache, batch.slots)
-    return [queries, backend.attend(queries, cache, batch, AttentionShape(4, 0, 128**-0.5, None))]
+    # The plain cache gets what Gemma has.
+    norm = Norm(torch.rand(128, device=device), 1e-6)
+    norms, window, soft_cap = ((norm, norm), 200, 5.0) if kind == "plain" else (None, None, None)
+    queries = backend.rotate_and_cache(qkv, norms, Rotation(angles.cos(), angles.sin()), cache, batch.slots)
+    return [queries, backend.attend(queries, cache, batch, AttentionShape(4, 0, 128**-0.5, window, soft_cap))]
 
 
 def _replayed(backend: Backend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:

@@ -1,10 +1,9 @@
 """4-bit NormalFloat, as bitsandbytes defines it."""
 
-import math
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from .packing import pack_nibbles
 
 NF4_BLOCK = 64
 # The 16 values of 4-bit NormalFloat (Dettmers et al., QLoRA, appendix E).
@@ -29,28 +28,9 @@ NF4_LEVELS = (
 
 
 def encode_nf4(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """From [blocks, NF4_BLOCK] values, return flat uint8 indices into NF4_LEVELS, and a float32 scale a block."""
-    blocks = blocks.float()
+    """From [blocks, NF4_BLOCK] values, return packed indices into NF4_LEVELS, and a float32 scale for each block."""
+    blocks, levels = blocks.float(), torch.tensor(NF4_LEVELS, device=blocks.device)
     largest = blocks.abs().amax(dim=1)
     # A true division rounds differently, and would change a few codes.
     scaled = blocks * largest.clamp(min=1e-38).reciprocal()[:, None]
-    return _nearest_level(scaled.view(-1)), largest
-
-
-def _nearest_level(scaled: Tensor) -> Tensor:
-    """Count the midpoints between levels that lie below each value of [-1, 1].
-
-    `torch.bucketize` does this too, but its branches make it several times slower on a CPU. Here the range is divided
-    into cells too narrow to hold two midpoints, so that a value needs one comparison.
-    """
-
-    def cell_of(values: Tensor) -> Tensor:
-        return values.mul(16).add_(16).int().clamp_(0, 32)
-
-    levels = torch.tensor(NF4_LEVELS, device=scaled.device)
-    midpoints = (levels[:-1] + levels[1:]) / 2
-    in_earlier_cells = (cell_of(midpoints) < torch.arange(33, device=scaled.device)[:, None]).sum(dim=1)
-    next_midpoint = F.pad(midpoints, (0, 1), value=math.inf)[in_earlier_cells]
-    cells = cell_of(scaled)
-    passes_next = scaled > next_midpoint.index_select(0, cells)
-    return in_earlier_cells.to(torch.uint8).index_select(0, cells).add_(passes_next.view(torch.uint8))
+    return pack_nibbles(torch.bucketize(scaled, (levels[:-1] + levels[1:]) / 2, out_int32=True).byte()), largest

@@ -34,6 +34,8 @@ def random_weight(layout: WeightLayout, device: torch.device) -> Weight:
         weight.codes.masked_fill_(weight.codes & 0x7F == 0x7F, 0)  # NaN
     if weight.zeros is not None:
         weight.zeros.random_(int(_LARGEST_VALUES[weight.kind]))
+    if weight.column_groups is not None:
+        weight.column_groups.random_(weight.scales.shape[1])
     weight.scales.uniform_(1, 2).mul_(size / _LARGEST_VALUES[weight.kind])
     return weight
 

@@ -11,9 +11,9 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from .fp8 import E4M3_FACTOR, e4m3_fractions, encode_e4m3
+from .fp8 import E4M3_FACTOR, e4m3_fractions
 from .groups import Groups, RaggedGroups
-from .nf4 import NF4_BLOCK, NF4_LEVELS, encode_nf4
+from .nf4 import NF4_LEVELS
 from .packing import column_window, pack_nibbles, unpack_nibbles
 
 QuantizedKind = Literal["fp8", "nf4", "int4", "int8"]
@@ -192,27 +192,6 @@ class WeightLayout:
             zeros=matrix(count, torch.uint8) if self.has_zeros else None,
             column_groups=torch.zeros(self.columns, dtype=torch.int32, device=device) if ragged else None,
         )
-
-
-def quantize_fp8(values: Tensor) -> QuantizedWeight:
-    codes, scales = encode_e4m3(values)
-    return QuantizedWeight("fp8", values.shape[1], Groups(), codes, scales[:, None])
-
-
-def quantize_nf4(values: Tensor) -> QuantizedWeight:
-    """Quantize as bitsandbytes does. The scales keep the type of the values, which is exact."""
-    rows, columns = values.shape
-    flat = column_window(values.reshape(1, -1), 0, math.ceil(rows * columns / NF4_BLOCK) * NF4_BLOCK)
-    codes, largest = encode_nf4(flat.view(-1, NF4_BLOCK))
-    groups = nf4_groups(columns, NF4_BLOCK)
-    scales = largest.to(values.dtype).repeat_interleave(NF4_BLOCK // groups.size)[: rows * columns // groups.size]
-    codes = pack_nibbles(codes[: rows * columns].view(rows, columns))
-    return QuantizedWeight("nf4", columns, groups, codes, scales.view(rows, -1))
-
-
-def nf4_groups(columns: int, block: int) -> Groups:
-    """NF4's blocks run on from one row into the next. Groups shrink until none straddles a block, and scales repeat."""
-    return Groups(math.gcd(columns, block))
 
 
 @functools.cache

@@ -92,7 +92,7 @@ _OPTIONS = [
     click.option(
         "--dtype", metavar="auto|float16|bfloat16|float32", help="The compute type; auto is the checkpoint's."
     ),
-    click.option("--backend", metavar="auto|triton|torch", help="The kernels; auto is triton on a GPU."),
+    click.option("--backend", metavar="auto|triton|cpu|torch", help="The kernels; auto is triton on a GPU, else cpu."),
     click.option("--device", metavar="auto|cuda|cpu", help="Where to run; auto is cuda if there is a GPU."),
     click.option(
         "--gpu-memory-utilization",

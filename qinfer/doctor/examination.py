@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from qkernels import instruction_sets
 from qkernels.checks import Check
 
 from ..errand import run_errands
@@ -26,9 +27,9 @@ from . import probes
 
 # Compiling one check's kernels takes seconds, and NCCL connects within that.
 _KERNEL_PATIENCE_S = 180.0
-_ALL_REDUCE_PATIENCE_S = 40.0
-# Each gives up one more way between the cards.
-_NCCL_CURES = ({"NCCL_P2P_DISABLE": "1"}, {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"})
+_ALL_REDUCE_PATIENCE_S = 60.0
+# Each gives up one more way between the cards. With none of them, it is the CUDA graphs that are given up.
+_NCCL_CURES = ({}, {"NCCL_P2P_DISABLE": "1"}, {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"})
 _SLOW_LINK_BYTES_PER_S = 4e9
 _LEAST_SHARED_MEMORY_BYTES = GIB // 2
 
@@ -65,6 +66,8 @@ def examine(tune: bool) -> Iterator[Finding]:
             tuned.add(gpu.name)
             yield _tuning(f"GPU {index}", placement)
     if not machine.gpus:
+        if reason := machine.why_no_cpu_backend:
+            yield Finding("Kernels", f"the cpu backend is missing: {reason}", "Install one, and qinfer again.", True)
         yield _kernels("Kernels", _placement(machine, 1))
     if tune and not tuned:
         yield Finding("Tuning", "there is nothing to tune: it is for the triton backend on a GPU")
@@ -126,6 +129,7 @@ def _card(topic: str, gpu: Gpu, placement: Placement, machine: Machine) -> Itera
 
 def _kernels(topic: str, placement: Placement) -> Finding:
     name = f"the {placement.backend} backend in {str(placement.dtype).removeprefix('torch.')}"
+    name += f", with {instruction_sets()[0]} instructions," if placement.backend == "cpu" else ""
     cure = "Use --backend torch, and report this output."
     try:
         checks: list[Check] = _run([partial(probes.probe_kernels, placement, 0)], placement, _KERNEL_PATIENCE_S)[0]
@@ -159,8 +163,9 @@ def _all_reduce(placement: Placement) -> Finding:
     cure = "Try fewer cards with CUDA_VISIBLE_DEVICES. NCCL_DEBUG=INFO with QINFER_DEBUG=1 shows NCCL's own account."
     for settings in _NCCL_CURES:
         with suppress(QinferError, OSError):
-            microseconds = _time_all_reduce(placement, settings) * 1e6
-            cure = f"Set {' '.join(map('='.join, settings.items()))}: with that it works, in {microseconds:.0f} µs."
+            microseconds = _time_all_reduce(replace(placement, replays=bool(settings)), settings) * 1e6
+            setting = f"Set {' '.join(map('='.join, settings.items()))}" if settings else "Use --enforce-eager"
+            cure = f"{setting}: with that it works, in {microseconds:.0f} µs."
             break
     with suppress(OSError):
         if shutil.disk_usage("/dev/shm").free < _LEAST_SHARED_MEMORY_BYTES:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from qkernels.checks import Check, check_kernels
 from qkernels.samples import least_seconds
@@ -17,8 +18,9 @@ from ..worker.lifecycle import start_backend
 
 OnProgress = Callable[[int], None]
 _COPIED_BYTES = 64 << 20
-# The hidden states of one token, and of a prefill.
-_SUMMED_SHAPES = ((1, 4096), (512, 4096))
+# The hidden states of a crowd, and of one token.
+_SUMMED_SHAPES = ((128, 4096), (1, 4096))
+_SUMS = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,18 +57,25 @@ def probe_all_reduce(
     """Return the seconds that one token's sum takes. A broken link may give wrong sums rather than hang."""
     os.environ.update(settings)
     _begin(device := placement.seats[rank].device, on_progress)
-    group, ranks = Group(rank, placement, file_store(store)), len(placement.seats)
+    backend, ranks = start_backend(placement.backend), len(placement.seats)
+    on_progress(1)
+    group = Group(rank, placement, file_store(store), backend)
     for shape in _SUMMED_SHAPES:
+        on_progress(1)
         pattern = (torch.arange(shape[0] * shape[1], device=device) % 251).float().view(shape)
-        if not torch.equal(group.sum(pattern * (rank + 1)), pattern * (ranks * (ranks + 1) // 2)):
+        total = torch.empty_like(pattern)
+
+        def sum_often(pattern: Tensor = pattern, total: Tensor = total) -> None:
+            for _ in range(_SUMS):
+                total.copy_(group.sum(pattern * (rank + 1)))
+
+        # As in a decoding step. A link may work until its sums are in a CUDA graph.
+        step = backend.record(sum_often) if placement.replays and group.is_recordable else sum_often
+        pattern += 1
+        seconds = least_seconds(step, device, repeats=3)
+        if not torch.equal(total, pattern * (ranks * (ranks + 1) // 2)):
             raise QinferError("the sums are wrong")
-    zeros = torch.zeros(_SUMMED_SHAPES[0], device=device)
-
-    def sum_often() -> None:
-        for _ in range(20):
-            group.sum(zeros)
-
-    return least_seconds(sum_often, device) / 20
+    return seconds / _SUMS
 
 
 def tune_card(placement: Placement, rank: int, on_progress: OnProgress) -> Path:
@@ -80,3 +89,5 @@ def _begin(device: torch.device, on_progress: OnProgress) -> None:
     on_progress(0)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.cuda.synchronize()
+        on_progress(0)

@@ -10,13 +10,15 @@ LOGIT_ROWS = 128
 SAMPLED_ROWS = 8
 _FLOAT = 4
 # The reference's bands of decoded weights and of attention scores, with their copies. Triton's band for cuBLAS, and
-# the partial results of split matmuls and attention.
-_SCRATCH_BYTES = {"torch": 64 << 20, "triton": 32 << 20}
+# the partial results of split matmuls and attention. The C kernels' tiles.
+_SCRATCH_BYTES = {"torch": 64 << 20, "triton": 32 << 20, "cpu": 4 << 20}
 # The sampler's float64 copies of a row of logits.
 _SAMPLER_COPIES = 8
 # CUDA graphs keep the tensors of their largest step for themselves. The driver's own share is an estimate.
 _GRAPH_TOKENS = 128
 _GRAPH_LAYER_BYTES = 2 << 20
+# On a CPU, each recorded step keeps its own.
+_TAPE_TOKENS = 32
 
 
 def step_bytes(spec: ModelSpec, plan: RankPlan, placement: Placement, tokens: int, sequences: int) -> int:
@@ -38,10 +40,13 @@ def step_bytes(spec: ModelSpec, plan: RankPlan, placement: Placement, tokens: in
         sampled_rows = min(sequences, SAMPLED_ROWS) if placement.on_gpu and not plan.place[0] else 1
         logits += 3 * tokens * spec.hidden_size * _FLOAT + sampled_rows * _SAMPLER_COPIES * spec.vocab_size * 8
 
-    graphs = 0
+    recorded = 0
     if placement.replays and placement.on_gpu and placement.backend == "triton":
-        graphs = min(2 * sequences, _GRAPH_TOKENS) * token_bytes + len(plan.caches) * _GRAPH_LAYER_BYTES
-    return max(tokens * token_bytes, logits) + _SCRATCH_BYTES[placement.backend] + graphs
+        recorded = min(2 * sequences, _GRAPH_TOKENS) * token_bytes + _SCRATCH_BYTES["triton"]
+        recorded += len(plan.caches) * _GRAPH_LAYER_BYTES
+    elif placement.replays and placement.backend == "cpu":
+        recorded = _TAPE_TOKENS * token_bytes
+    return max(tokens * token_bytes, logits) + _SCRATCH_BYTES[placement.backend] + recorded
 
 
 def attention_copy_bytes(spec: ModelSpec, plan: RankPlan, placement: Placement) -> int:

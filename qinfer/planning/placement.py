@@ -40,6 +40,7 @@ class Placement:
     backend: BackendName
     dtype: torch.dtype
     replays: bool = True  # decoding steps, where the backend can
+    why_not_cpu: str | None = None  # if the torch backend only stands in for the cpu one
 
     @property
     def width(self) -> int:
@@ -76,6 +77,8 @@ class Placement:
                 "Using the slow torch backend. The triton one needs a T4 or a newer card, Triton, a C compiler and "
                 "Python's headers (gcc and python3-dev)."
             )
+        elif self.why_not_cpu:
+            _log.warning(f"Using the slower torch backend in the place of the cpu one: {self.why_not_cpu}.")
         if self.on_gpu and not self.uses_nccl:
             cards = len(self.sharers)
             _log.warning(f"{len(self.seats)} ranks share {cards} GPU(s), over gloo. One rank for each is faster.")
@@ -98,7 +101,10 @@ def place(options: Options, machines: Sequence[Machine], checkpoint_dtype: torch
     oldest = min(gpus, key=lambda gpu: gpu.capability, default=None)
     triton_fits = oldest is not None and oldest.capability >= OLDEST_TRITON_CARD
     triton_fits &= all(machine.has_triton and machine.has_compiler for machine in machines)
-    backend = options.backend or ("triton" if triton_fits else "torch")
+    lack = next(filter(None, (machine.why_no_cpu_backend for machine in machines)), None)
+    if lack and options.backend == "cpu":
+        raise QinferError(f"The cpu backend is missing: {lack}. Install qinfer again, or use --backend torch.")
+    backend = options.backend or ("triton" if triton_fits else "torch" if gpus or lack else "cpu")
 
     dtype = options.dtype or checkpoint_dtype
     if oldest is None and backend == "triton":
@@ -109,7 +115,9 @@ def place(options: Options, machines: Sequence[Machine], checkpoint_dtype: torch
         if options.dtype:
             raise QinferError(f"The {oldest.name} has no bfloat16. Use --dtype float16.")
         dtype = torch.float16
-    return Placement(seats, options.stages, backend, dtype, replays=not options.enforce_eager)
+    return Placement(
+        seats, options.stages, backend, dtype, not options.enforce_eager, None if gpus or options.backend else lack
+    )
 
 
 def _seats(options: Options, node: int, machine: Machine) -> list[Seat]:

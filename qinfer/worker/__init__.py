@@ -22,7 +22,9 @@ def main(connection_fd: str, folder: str, parent_pid: str) -> None:
     from .group import file_store
     from .lifecycle import work_until_failure
 
-    work_until_failure(Connection(int(connection_fd)), lambda: file_store(Path(folder, "store")))
+    # It stays open after an errand, since the parent takes its end for a death.
+    parent = Connection(int(connection_fd))
+    work_until_failure(parent, lambda: file_store(Path(folder, "store")))
     # Leaving now would make the other ranks fail too, and hide the cause. The parent ends them all.
     lifeline.join()
 

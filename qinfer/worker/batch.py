@@ -27,11 +27,6 @@ class Chunk:
     rope_length: int  # RoPE takes the sequence to be at least this long
     logit_rows: int  # logits are wanted for this many of the last tokens
 
-    @classmethod
-    def for_warm_up(cls, tokens: int, windows: Sequence[Window]) -> Self:
-        """It overwrites page 0, which every cache has and nothing uses yet."""
-        return cls([0] * tokens, 0, dict.fromkeys(windows, (0,)), rope_length=0, logit_rows=tokens)
-
 
 class Header(NamedTuple):
     body_length: int

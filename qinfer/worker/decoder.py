@@ -9,6 +9,7 @@ from torch import Tensor
 from qkernels import AttentionShape, Backend, KVCache, Norm
 
 from ..messages import Load
+from ..planning.activations import LOGIT_ROWS
 from .batch import Batch, Chunk, Header, pack_batch
 from .group import Group
 from .layers import Attention, Heads, Linear, MixtureOfExperts, Mlp
@@ -50,12 +51,21 @@ class Decoder:
 
     def warm_up_steps(self, most_tokens: int, most_sequences: int) -> list[list[Chunk]]:
         """Once these have run, nothing is left to compile or to record."""
+
+        def chunk(tokens: int) -> Chunk:
+            """It overwrites page 0, which every cache has and nothing uses yet."""
+            logit_rows = min(tokens, most_sequences + LOGIT_ROWS)
+            return Chunk([0] * tokens, 0, dict.fromkeys(self._windows, (0,)), rope_length=0, logit_rows=logit_rows)
+
+        most_decoding, sizes = min(most_sequences, most_tokens), self._replays.sizes
+        crowds = {size for size in sizes if size <= most_decoding + self._replays.padding(most_decoding)}
         prompts = {min(tokens, most_tokens) for tokens in self._backend.warm_up_tokens}
-        most_decoding = min(most_sequences, most_tokens)
-        sizes = [size for size in self._replays.sizes if size <= most_decoding + self._replays.padding(most_decoding)]
+        if self._load.placement.on_gpu:
+            crowds.add(most_decoding)
         # The largest is recorded first, so that the others find room in its memory.
-        crowds = [[Chunk.for_warm_up(1, self._windows)] * size for size in reversed(sizes)]
-        return [*crowds, *([Chunk.for_warm_up(tokens, self._windows)] for tokens in sorted(prompts))]
+        return [[chunk(1)] * size for size in sorted(crowds, reverse=True)] + [
+            [chunk(each)] for each in sorted(prompts)
+        ]
 
     def pack(self, chunks: Sequence[Chunk]) -> tuple[Header, Tensor]:
         only_decodes = all(len(chunk.token_ids) == 1 for chunk in chunks)
@@ -71,8 +81,9 @@ class Decoder:
             hidden = torch.empty(header.tokens, width, device=self._device)
         if not self._is_first_stage:
             hidden.copy_(group.receive_hidden(header.tokens, width))
-        elif self._load.plan.offload.embedding_bytes:
-            hidden.copy_(group.sum(self._embed(body[: header.tokens]).to(self._device, non_blocking=True)))
+        elif self._load.offloads_embedding:
+            token_ids = body[: header.tokens] if self._load.plan.offload.embedding_bytes else batch.token_ids
+            hidden.copy_(group.sum(self._embed(token_ids).to(self._device, non_blocking=True)))
         if replayed:
             self._replays.run(header.tokens, self._run_layers)
         else:
@@ -93,7 +104,7 @@ class Decoder:
 
     def _run_layers(self, batch: Batch, hidden: Tensor) -> None:
         """The part of a step that is recorded. Each sum is added to the stream by the norm that reads it next."""
-        if self._is_first_stage and not self._load.plan.offload.embedding_bytes:
+        if self._is_first_stage and not self._load.offloads_embedding:
             hidden.copy_(self._group.sum(self._embed(batch.token_ids)))
         rotations = {each: each.factors(batch.positions, batch.rope_lengths) for each in self._rotaries.values()}
         normalize, dtype, update = self._backend.rms_norm, self._activation_dtype, None
@@ -135,7 +146,7 @@ class Decoder:
         mixtures = (layer.mlp for layer in self._layers.values() if isinstance(layer.mlp, MixtureOfExperts))
         waits = any(each.gate_up.waits_for_host or each.down.waits_for_host for each in mixtures)
         is_allowed = self._load.placement.replays and self._group.is_recordable
-        return self._backend.replayed_sizes if is_allowed and not (waits or self._load.plan.offload.layer_bytes) else ()
+        return self._backend.replayed_sizes if is_allowed and not (waits or self._load.offloads_layers) else ()
 
     def _layer(self, index: int, cache: KVCache) -> Layer:
         spec, norms = self._spec, {name: self._norm(f"{index}.{name}") for name in self._spec.family.norms}

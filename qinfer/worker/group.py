@@ -12,8 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore, Store
 
+from qkernels import Backend, CpuBackend
+
 from ..planning.placement import Placement
 from .batch import HEADER_LENGTH, Header
+from .mailboxes import Mailboxes
 
 # Followers wait in a broadcast for as long as the model is idle. It is the parent that notices a dead rank.
 _NO_TIMEOUT = timedelta(days=3650)
@@ -30,14 +33,14 @@ class Group:
     Sums are over the ranks of one pipeline stage. Between stages, a rank talks to the one in the same place.
     """
 
-    def __init__(self, rank: int, placement: Placement, store: Store) -> None:
+    def __init__(self, rank: int, placement: Placement, store: Store, backend: Backend) -> None:
         self._rank, self._size, self._width = rank, len(placement.seats), placement.width
         self._device = placement.seats[rank].device
         self._before, self._after = (rank - self._width) % self._size, (rank + self._width) % self._size
         self.is_last_stage = rank + self._width >= self._size
         self._uses_nccl = placement.uses_nccl
         self._wire = self._device if self._uses_nccl else torch.device("cpu")
-        self.is_recordable = self._width == 1 or self._uses_nccl  # whether a recorded step may hold a sum
+        self._mailboxes: Mailboxes | None = None
         if self._size == 1:
             return
         store.set_timeout(_NO_TIMEOUT)
@@ -46,6 +49,9 @@ class Group:
             self._stage_gloo = self._stage_group("gloo", _NO_TIMEOUT) if placement.stages > 1 else None
         self._stage = self._stage_group("nccl", None) if self._uses_nccl else self._stage_gloo
         self._ring = dist.new_group(backend="nccl") if self._uses_nccl and placement.stages > 1 else None
+        stage = range(rank - rank % self._width, rank - rank % self._width + self._width)
+        if isinstance(backend, CpuBackend) and len({placement.seats[each].node for each in stage}) == 1 < self._width:
+            self._mailboxes = Mailboxes.shared_by(stage, rank, store, backend)
 
         # NCCL connects at first use. A broken link should show now, and its buffers be there when memory is measured.
         probe = self.sum(torch.zeros(1, 1, device=self._device))
@@ -57,10 +63,17 @@ class Group:
                 self.send_hidden(probe)
         probe.item()
 
+    @property
+    def is_recordable(self) -> bool:
+        """Whether a recorded step may hold a sum."""
+        return self._width == 1 or self._uses_nccl or self._mailboxes is not None
+
     def sum(self, partial: Tensor) -> Tensor:
         """Return the sum over the stage's ranks, which may be float32 and may reuse the memory of `partial`."""
         if self._width == 1:
             return partial
+        if self._mailboxes:
+            return self._mailboxes.sum(partial)
         total = partial if self._uses_nccl else partial.to("cpu", torch.float32)
         dist.all_reduce(total, group=self._stage)
         return total.to(partial.device)

@@ -48,8 +48,8 @@ def _serve(load: Load, parent: Link, store: Store) -> NoReturn:
     torch.set_num_threads(load.placement.seats[load.rank].threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    group = Group(load.rank, load.placement, store)
     backend = start_backend(load.placement.backend)
+    group = Group(load.rank, load.placement, store, backend)
 
     holding = load_holding(load.plan, backend, device, lambda done: parent.send(Progress(done)))
     parent.send(Loaded(holding.device_bytes, holding.host_bytes, _free_bytes(device, group)))
@@ -69,7 +69,7 @@ def _serve(load: Load, parent: Link, store: Store) -> NoReturn:
 
 
 def _warm_up(decoder: Decoder, group: Group, limits: Limits, leads: bool) -> None:
-    """Rank 0 decides on the steps, since a rank that offloads records none of its own."""
+    """Rank 0 decides on the steps, since the stages may differ in what they record."""
     steps = decoder.warm_up_steps(limits.step_tokens, limits.sequences) if leads else []
     for step in range(group.wait_for_all(len(steps))):
         if leads:
@@ -82,6 +82,8 @@ def start_backend(name: BackendName) -> Backend:
         return load_backend(name)
     # Triton builds its launcher on first use, and passes on whatever the compiler or the loader raises.
     except Exception as error:
+        if name != "triton":
+            raise
         raise QinferError(
             f"Triton cannot start ({first_line(error):.100}). It needs a C compiler and Python's headers: install gcc "
             "and python3-dev, or use --backend torch."

@@ -20,9 +20,10 @@ from .tiles import attention_tile
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _LOG2_E = math.log2(math.e)
-_MOST_PARTS = 128
-# A part of a sequence is at least this long, so that a short one is not spread over programs that do little.
-_SHORTEST_PART = tl.constexpr(128)
+# Few sequences are split into many short parts, to fill the card. In a crowd only the long ones are split, so that
+# the others do not wait for them.
+_MOST_PARTS, _SHORT_PART_TOKENS = 128, 128
+_CROWD_PARTS, _CROWD_PART_TOKENS = 4, 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,26 +63,31 @@ def attend(queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionS
     )
 
     if decoding := batch.decode_count:
-        tile = attention_tile(target, queries.dtype, head_dim, shape.group_size, decoding=True)
+        tile = attention_tile(target, cache, shape.group_size, decoding=True)
         blocks = triton.cdiv(shape.group_size, tile.rows)
-        parts = min(triton.cdiv(tile.programs(target), decoding * blocks * kv_heads), _MOST_PARTS)
+        wanted = triton.cdiv(tile.programs(target), decoding * blocks * kv_heads)
+        parts = 1 if target.interpreted else min(max(wanted, _CROWD_PARTS), _MOST_PARTS)
+        shortest = _SHORT_PART_TOKENS if wanted > 1 else _CROWD_PART_TOKENS
         sums = queries.new_empty(decoding, heads, parts, head_dim, dtype=torch.float32)
         log2_totals = sums.new_empty(decoding, heads, parts)
         sizes = {"HEADS": constants, "ROWS": tile.rows, "CACHED": tile.width, **tile.options(target)}
-        launch(_attend, (decoding * blocks, kv_heads, parts), sums, log2_totals, *arguments, 0, blocks, **sizes)
-        rows, most_parts, features = (64, 4, 2 * constants.lanes) if target.interpreted else (1, _MOST_PARTS, 32)
+        launch(
+            _attend, (decoding * blocks, kv_heads, parts), sums, log2_totals, *arguments, 0, blocks, shortest, **sizes
+        )
+        few = (64 if target.interpreted else 4, _CROWD_PARTS, 2 * constants.lanes)
+        rows, most_parts, features = few if parts <= _CROWD_PARTS else (1, _MOST_PARTS, 32)
         grid = (triton.cdiv(decoding * heads, rows), triton.cdiv(head_dim, features))
         sizes = {"HEAD_DIM": head_dim, "ROWS": rows, "PARTS": most_parts, "FEATURES": features}
         launch(_merge_parts, grid, result, sums, log2_totals, decoding * heads, parts, **sizes)
     if prefilling := len(batch.context_lengths) - decoding:
-        tile = attention_tile(target, queries.dtype, head_dim, shape.group_size, decoding=False)
+        tile = attention_tile(target, cache, shape.group_size, decoding=False)
         blocks = triton.cdiv(batch.longest_query * shape.group_size, tile.rows)
         sizes = {"HEADS": constants, "ROWS": tile.rows, "CACHED": tile.width, **tile.options(target)}
-        launch(_attend, (prefilling * blocks, kv_heads, 1), result, None, *arguments, decoding, blocks, **sizes)
+        launch(_attend, (prefilling * blocks, kv_heads, 1), result, None, *arguments, decoding, blocks, 0, **sizes)
     return result
 
 
-@triton.jit(do_not_specialize=["head_count", "head_offset", "first_sequence", "blocks"])
+@triton.jit(do_not_specialize=["head_count", "head_offset", "first_sequence", "blocks", "shortest_part"])
 def _attend(
     result_ptr: tl.tensor,
     log2_totals_ptr: tl.tensor,
@@ -99,6 +105,7 @@ def _attend(
     page_starts_ptr: tl.tensor,
     first_sequence: tl.tensor,
     blocks: tl.tensor,
+    shortest_part: tl.tensor,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     CACHED: tl.constexpr,
@@ -134,7 +141,7 @@ def _attend(
         start = tl.maximum(history + first_row // GROUP - HEADS.window + 1, 0)
     stop = history + tl.minimum((first_row + ROWS - 1) // GROUP + 1, query_length)
     if DECODING:
-        length = tl.maximum(tl.cdiv(stop - start, parts * CACHED) * CACHED, _SHORTEST_PART)
+        length = tl.maximum(tl.cdiv(stop - start, parts * CACHED) * CACHED, shortest_part)
         start += part * length
         stop = tl.minimum(start + length, stop)
     # Finite, so that a row which sees nothing in a tile gets weights of zero rather than NaN.
@@ -176,7 +183,10 @@ def _attend(
     total = tl.maximum(total, 1.0)
     if DECODING:
         own_heads = own_heads * parts + part
-        tl.store(log2_totals_ptr + own_heads, peak + tl.log2(total), real_rows)
+        # An empty part weighs nothing, and its sums are not read. Padding has only such parts, so the first counts.
+        counts = (start < stop) | (part == 0)
+        tl.store(log2_totals_ptr + own_heads, tl.where(counts, peak + tl.log2(total), float("-inf")), real_rows)
+        real &= counts
     result_ptrs = result_ptr + own_heads[:, None] * (2 * HEADS.half) + features
     tl.store(result_ptrs, first_sums / total[:, None], real)
     tl.store(result_ptrs + SECOND, second_sums / total[:, None], real)

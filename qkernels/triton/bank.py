@@ -13,7 +13,7 @@ from ..stack import Block, Stack
 from .launch import launch, target_of
 from .routing import own_tensor, own_tokens
 from .tiled_matrix import TiledMatrix
-from .tiles import TOKEN_CLASSES, Tile, dense_tile
+from .tiles import Tile, dense_tile
 
 
 def are_alike(stacks: Sequence[Stack]) -> bool:
@@ -61,7 +61,7 @@ class _Blocks:
 
         # An expert sees few of a step's tokens.
         tokens = choices // routes.active
-        most_tokens = 1 if tokens == 1 else 16 if tokens <= TOKEN_CLASSES[-1] else 64
+        most_tokens = 1 if tokens == 1 else 16 if tokens <= 128 else 64
         if isinstance(matrix, TiledMatrix):
             tile = matrix.tile_for(target, x.dtype, most_tokens, may_use_cublas=False)
             usual_blocks = routes.active * (tokens == 1)

@@ -85,8 +85,10 @@ class TiledMatrix:
     def tile_for(self, target: Target, dtype: torch.dtype, most_tokens: int, may_use_cublas: bool = True) -> Tile:
         scale_per_column = self._shared < self._run
         tuned = None if scale_per_column else self._tuned.get(tuned_key(self._kind, dtype, most_tokens))
-        tile = tuned or matmul_tile(target, dtype, self.layout.rows, most_tokens, scale_per_column)
-        return tile if may_use_cublas or tile.kernel != "cublas" else Tile(64, 32, warps=8)
+        tile = tuned or matmul_tile(
+            target, dtype, self.layout.rows, CODE_BITS[self._kind], most_tokens, scale_per_column
+        )
+        return tile if may_use_cublas or tile.kernel != "cublas" else Tile(32, 16)
 
     def launch(self, result: Tensor, x: Tensor, tile: Tile, blocks: int, usual_blocks: int, routes: Any) -> None:
         """Of `blocks` of tokens. `usual_blocks` decides the split, so that a class of sizes needs one compilation."""
@@ -123,14 +125,15 @@ class TiledMatrix:
 
     def _decode(self, result: Tensor, rows: Tensor | None, first_row: int) -> None:
         target = target_of(result.device)
-        block = 256 if target.interpreted else 64
+        tile = Tile(256 if target.interpreted else 64, COLUMN_TILE)
         launch(
             decode_rows,
-            (triton.cdiv(len(result), block), len(self._codes)),
+            (triton.cdiv(len(result), tile.rows), len(self._codes)),
             *(result, rows, first_row, len(result), self.operands),
             (self.layout.rows, self.layout.columns, self._offset),
             FORMAT=self._format(result.dtype, target),
-            ROWS=block,
+            ROWS=tile.rows,
+            **tile.options(target),
         )
 
     def _format(self, dtype: torch.dtype, target: Target) -> Format:

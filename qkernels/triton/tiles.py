@@ -12,10 +12,11 @@ from typing import Literal
 import torch
 import triton
 
+from ..cache import KVCache
 from .launch import Target
 
 # A matmul has one tile for up to each of these numbers of tokens, and one for more.
-TOKEN_CLASSES = (1, 4, 8, 16, 32, 64, 128)
+TOKEN_CLASSES = (1, 4, 8, 16, 32, 64, 128, 256, 512)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,9 @@ def token_class(tokens: int) -> int:
     return (*TOKEN_CLASSES, 0)[bisect.bisect_left(TOKEN_CLASSES, tokens)]
 
 
-def matmul_tile(target: Target, dtype: torch.dtype, rows: int, most_tokens: int, scale_per_column: bool) -> Tile:
+def matmul_tile(
+    target: Target, dtype: torch.dtype, rows: int, bits: int, most_tokens: int, scale_per_column: bool
+) -> Tile:
     if target.interpreted:
         rows = min(triton.next_power_of_2(rows), 2048)
         return Tile(rows, 1, kernel="matvec") if most_tokens == 1 else Tile(rows, 16 if 0 < most_tokens <= 16 else 64)
@@ -58,12 +61,16 @@ def matmul_tile(target: Target, dtype: torch.dtype, rows: int, most_tokens: int,
         )
     if 0 < most_tokens <= 32:
         return Tile(128, max(most_tokens, 8), stages=3, waves=2)
-    return Tile(128, 64, stages=3, waves=2) if most_tokens else Tile(128, 128, stages=3)
+    large = Tile(128, 128, warps=4 if bits == 4 else 8, stages=3)
+    if most_tokens:
+        return Tile(128, 64, stages=3, waves=2) if most_tokens <= 128 else replace(large, waves=1)
+    # From sm_90 on, Triton waits for each product before it decodes the next operand.
+    return Tile(64, 0, kernel="cublas") if target.arch >= 90 else large
 
 
-def candidate_tiles(target: Target, most_tokens: int) -> list[Tile]:
+def candidate_tiles(target: Target, bits: int, most_tokens: int) -> list[Tile]:
     """What a tuning run tries for 16-bit activations, the table's own first."""
-    usual = matmul_tile(target, torch.float16, 128, most_tokens, scale_per_column=False)
+    usual = matmul_tile(target, torch.float16, 128, bits, most_tokens, scale_per_column=False)
     matvecs = [Tile(rows, 1, warps=rows // 32, waves=waves, kernel="matvec") for rows, waves in ((32, 32), (128, 4))]
     others = [Tile(64, 0, kernel="cublas")] if not 0 < most_tokens <= 16 else matvecs * (most_tokens <= 8)
     if usual.kernel == "matvec":
@@ -73,6 +80,8 @@ def candidate_tiles(target: Target, most_tokens: int) -> list[Tile]:
         others.append(replace(usual, rows=64, waves=4, stages=usual.stages + (usual.stages > 1)))
     elif usual.kernel == "matmul":
         others += [replace(usual, width=64), replace(usual, rows=256, warps=8)]
+    elif target.has_tensor_cores_for(torch.float16):
+        others.append(Tile(128, 128, stages=3))
     return list(dict.fromkeys([usual, *others]))
 
 
@@ -85,15 +94,18 @@ def dense_tile(target: Target, dtype: torch.dtype, most_tokens: int) -> Tile:
     return Tile(64, 16, stages=4) if most_tokens <= 16 else Tile(128, 64, stages=3)
 
 
-def attention_tile(target: Target, dtype: torch.dtype, head_dim: int, group_size: int, decoding: bool) -> Tile:
+def attention_tile(target: Target, cache: KVCache, group_size: int, decoding: bool) -> Tile:
+    head_dim, dtype = cache.keys.shape[3], cache.dtype
     group_rows = triton.next_power_of_2(group_size)
     if target.interpreted:
         return Tile(group_rows if decoding else 128, 128)
     if not target.has_tensor_cores_for(dtype):
         return Tile(min(group_rows, 8), 16, warps=4, waves=4) if decoding else Tile(16, 16, warps=8)
     if decoding:
-        return Tile(16, 64 if head_dim <= 128 else 32, stages=3, waves=4)
-    return Tile(64 if head_dim <= 128 else 32, 32, warps=4 if head_dim <= 128 else 8, stages=2)
+        cached = 8192 // (triton.next_power_of_2(head_dim) * cache.keys.itemsize)
+        # The look-up of the pages uses up stages. With fewer than five, keys and values get only one buffer.
+        return Tile(16, min(max(cached, 16), 64), stages=5, waves=4)
+    return Tile(64 if head_dim <= 128 else 32, 32, warps=4 if head_dim <= 64 else 8, stages=2)
 
 
 def rows_at_once(target: Target, rows: int, width: int) -> int:

@@ -1,5 +1,6 @@
 """The tiles that a tuning run found quickest, kept in the user's cache for each card and version of Triton."""
 
+import itertools
 import json
 import os
 import re
@@ -11,8 +12,9 @@ from pathlib import Path
 import torch
 import triton
 
+from ..weights import CODE_BITS
 from .launch import Target
-from .tiles import Tile, candidate_tiles
+from .tiles import TOKEN_CLASSES, Tile, candidate_tiles
 
 Tuned = Mapping[str, Tile]
 
@@ -32,12 +34,12 @@ def read_tuned(target: Target) -> Tuned:
         stored = json.loads(tuned_path(target).read_bytes())
     except (OSError, ValueError):
         return {}
+    cases = itertools.product(CODE_BITS.items(), (*TOKEN_CLASSES, 0)) if isinstance(stored, dict) else ()
     return {
         key: tile
-        for key, fields in (stored.items() if isinstance(stored, dict) else ())
-        if (tokens := key.rpartition(" ")[2].replace("many", "0")).isdecimal() and len(tokens) < 4
-        for tile in candidate_tiles(target, int(tokens))
-        if asdict(tile) == fields
+        for (kind, bits), most_tokens in cases
+        for tile in candidate_tiles(target, bits, most_tokens)
+        if stored.get(key := tuned_key(kind, torch.float16, most_tokens)) == asdict(tile)
     }
 
 

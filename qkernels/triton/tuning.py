@@ -9,7 +9,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from ..samples import least_seconds, random_weight, usual_layout
-from ..weights import QuantizedKind
+from ..weights import CODE_BITS, QuantizedKind
 from .backend import TritonBackend
 from .launch import target_of
 from .tiled_matrix import TiledMatrix
@@ -38,7 +38,7 @@ def tune(
         for matrix in matrices:
             matrix.write_rows(slice(None), random_weight(matrix.layout, device))
         for _, most_tokens in cases:
-            key, tiles = tuned_key(kind, dtype, most_tokens), candidate_tiles(target, most_tokens)
+            key, tiles = tuned_key(kind, dtype, most_tokens), candidate_tiles(target, CODE_BITS[kind], most_tokens)
             inputs = [
                 torch.randn(most_tokens or _MANY_TOKENS, columns, dtype=dtype, device=device) for _, columns in shapes
             ]

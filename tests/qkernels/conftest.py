@@ -3,10 +3,12 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from qkernels import load_backend
+from qkernels import CpuBackend, instruction_sets, load_backend, why_no_cpu_backend
+from qkernels.cpu.library import Library
 from tests.qkernels.ptx import evaluate
 from tests.ranks import DEVICE
 
+INSTRUCTION_SETS = [] if why_no_cpu_backend() or DEVICE.type != "cpu" else instruction_sets()
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
@@ -17,11 +19,13 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=["torch", "triton", "triton-as-sm75", "triton-as-sm86"])
+@pytest.fixture(params=["torch", "triton", "triton-as-sm75", "triton-as-sm86", *INSTRUCTION_SETS])
 def backend(request, monkeypatch):
     """The "-as-" variants interpret the very tiles and PTX that those cards are given."""
     if request.param == "torch":
         return load_backend("torch")
+    if request.param in INSTRUCTION_SETS:
+        return CpuBackend(Library(request.param))
     pytest.importorskip("triton")
     from qkernels.triton import attention, bank, elementwise, launch, rotate_and_cache, tiled_matrix
 

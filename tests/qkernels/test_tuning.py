@@ -25,7 +25,7 @@ def tile_in_use():
 def test_the_quickest_tile_is_kept_and_used_and_a_damaged_file_is_not(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(tuning, "TUNED_CASES", [("nf4", 1)])
-    usual, quickest, *others = candidate_tiles(target_of(DEVICE), 1)
+    usual, quickest, *others = candidate_tiles(target_of(DEVICE), 4, 1)
     times = iter([2, 1, *[3] * len(others)])
     monkeypatch.setattr(tuning, "least_seconds", lambda *arguments, **options: next(times))
     assert tile_in_use() == usual

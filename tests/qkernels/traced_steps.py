@@ -85,7 +85,7 @@ def examine(folder, quantization, launches):
     spec, [plan] = plans_of(folder, torch.float16, quantization=quantization, kv_cache_dtype="fp8")
     placement, holding = placement_on(cpu, 1, "triton", torch.float16), load_holding(plan, backend, cpu, lambda _: None)
     caches = plan.empty_caches(dict.fromkeys(spec.windows, 16), cpu)
-    decoder = Decoder(Load.for_each(placement, [plan])[0], holding, caches, backend, Group(0, placement, None))
+    decoder = Decoder(Load.for_each(placement, [plan])[0], holding, caches, backend, Group(0, placement, None, backend))
 
     def variants_after(steps):
         for chunks in steps:

@@ -1,0 +1,95 @@
+"""The C kernels behind the backends' interface. Each call's arguments are the fields of its struct, in their order."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from ..backend import Activation, Norm, Rotation, Step
+from ..cache import AttentionShape, KVCache, PagedBatch
+from ..experts import Bank, LoopedBank
+from ..matrix import Matrix
+from ..reference import RowMajorMatrix
+from ..stack import Stack
+from ..weights import WeightLayout
+from .library import Argument, Codes, Library
+from .panel_matrix import PanelMatrix, fits_in_panels
+from .tape import Calls
+
+
+class CpuBackend:
+    warm_up_tokens = (1,)
+    # With more, Python's share of a step is small.
+    replayed_sizes = (1, 2, 3, 4)
+
+    def __init__(self, library: Library | None = None) -> None:
+        self._calls = Calls(library or Library())
+
+    def record(self, step: Step) -> Step:
+        return self._calls.record(step)
+
+    def allocate(self, layout: WeightLayout, device: torch.device) -> Matrix:
+        return (
+            PanelMatrix(layout, self._calls) if fits_in_panels(layout) else RowMajorMatrix(layout, layout.empty(device))
+        )
+
+    def bank(self, stacks: Sequence[Stack]) -> Bank:
+        return LoopedBank(stacks)
+
+    def rms_norm(self, x: Tensor, norm: Norm, dtype: torch.dtype, update: Tensor | None = None) -> Tensor:
+        result = self._calls.empty(x.shape, dtype)
+        self._calls("rms_norm", result, x, update, norm.weight, float(norm.eps), *x.shape)
+        return result
+
+    def rotate_and_cache(
+        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotation: Rotation, cache: KVCache, slots: Tensor
+    ) -> Tensor:
+        tokens, all_heads, head_dim = qkv.shape
+        heads = all_heads - 2 * cache.keys.shape[1]
+        queries = self._calls.empty((tokens, heads, head_dim), cache.dtype)
+        weights = (norms[0].weight, norms[1].weight, float(norms[0].eps)) if norms else (None, None, 0.0)
+        turning = (rotation.cos, rotation.sin, rotation.cos.shape[1])
+        self._calls("rotate_and_cache", queries, qkv, tokens, heads, *weights, *turning, *_fields_of(cache), slots)
+        return queries
+
+    def attend(self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape) -> Tensor:
+        (_, heads, head_dim), result = queries.shape, self._calls.empty(queries.shape, queries.dtype)
+        arguments = (
+            *(result, queries, heads, shape.group_size, shape.head_offset, shape.window or 0),
+            *(float(shape.scale), float(shape.soft_cap or 0), *_fields_of(cache)),
+            *(batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts),
+        )
+        if decoding := batch.decode_count:
+            # Each thread gets an equal number of tasks, unless there are plenty.
+            tasks, threads = decoding * cache.keys.shape[1], torch.get_num_threads()
+            parts = threads // math.gcd(tasks, threads) if tasks < 4 * threads else 1
+            partial = self._calls.empty((decoding, heads, parts, head_dim + 2), torch.float32) if parts > 1 else None
+            self._calls("attend", *arguments, 0, decoding, 1, parts, partial)
+        if prefilling := len(batch.context_lengths) - decoding:
+            self._calls("attend", *arguments, decoding, prefilling, batch.longest_query, 1, None)
+        return result
+
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        result = self._calls.empty((len(gate_up), gate_up.shape[1] // 2), gate_up.dtype)
+        self._calls("gate", result, gate_up, *result.shape, get_args(Activation).index(activation))
+        return result
+
+    @property
+    def mailbox_bytes(self) -> int:
+        """What `all_reduce` needs of shared memory for each rank."""
+        library = self._calls.library
+        return ctypes.c_int64.in_dll(library.functions, f"mailbox_bytes_{library.instruction_set}").value
+
+    def all_reduce(self, partial: Tensor, mailboxes: Tensor, rank: int, ranks: int) -> Tensor:
+        """Return the float32 sum over processes that all have `mailboxes`: shared memory, aligned and at first zero."""
+        result = self._calls.empty(partial.shape, torch.float32)
+        self._calls("all_reduce", result, partial.contiguous(), partial.numel(), mailboxes, rank, ranks)
+        return result
+
+
+def _fields_of(cache: KVCache) -> tuple[Argument, ...]:
+    keys, values = (each if cache.kind == "plain" else Codes(each, cache.kind) for each in (cache.keys, cache.values))
+    return keys, cache.key_scales, values, cache.value_scales, cache.keys.shape[1], cache.keys.shape[3]

@@ -1,0 +1,70 @@
+#include "common.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+#define VARIANT(name) name##_avx2
+#define LANES 8
+#define FLOAT_TOKENS 6
+#define INTEGER_TOKENS 5
+#include "vectors.h"
+
+struct Dots {
+    ints first, second;
+};
+
+INLINE __m128i half_of(shorts values, int half) {
+    return half ? _mm256_extracti128_si256((__m256i)values, 1) : _mm256_castsi256_si128((__m256i)values);
+}
+
+INLINE floats fused(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE shorts load_shorts(const void *source) { return (shorts)_mm256_castsi128_si256(_mm_loadu_si128(source)); }
+INLINE ints load_bytes(const void *source) { return (ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(source)); }
+
+INLINE shorts load_high_bytes(const void *source) {
+    return (shorts)_mm256_castsi128_si256(_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_loadl_epi64(source)));
+}
+
+INLINE floats from_float16(shorts values, int half) { return _mm256_cvtph_ps(half_of(values, half)); }
+INLINE ints from_shorts(shorts values, int half) { return (ints)_mm256_cvtepu16_epi32(half_of(values, half)); }
+
+INLINE bytes look_up_bytes(const uint8_t table[16], bytes indices) {
+    __m256i both = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (bytes)_mm256_shuffle_epi8(both, (__m256i)indices);
+}
+
+INLINE floats look_up_floats(const float table[16], ints indices) {
+    __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)indices);
+    __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), (__m256i)indices);
+    return _mm256_blendv_ps(low, high, (__m256)(indices << 28));
+}
+
+// The halves are the first two and the last two of every four rows.
+INLINE shorts join_bytes(bytes low, bytes high, int half) {
+    __m256i a = (__m256i)low, b = (__m256i)high;
+    return (shorts)(half ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b));
+}
+
+INLINE Dots add_dots(Dots dots, shorts first, shorts second, const int16_t x[4]) {
+    __m256i everywhere = _mm256_broadcastq_epi64(_mm_loadl_epi64((const void *)x));
+    dots.first += (ints)_mm256_madd_epi16((__m256i)first, everywhere);
+    dots.second += (ints)_mm256_madd_epi16((__m256i)second, everywhere);
+    // Integer sums may be reordered, and a compiler that does so runs out of registers.
+    __asm__("" : "+x"(dots.first), "+x"(dots.second));
+    return dots;
+}
+
+INLINE ints total_of(Dots dots) { return (ints)_mm256_hadd_epi32((__m256i)dots.first, (__m256i)dots.second); }
+
+#include "kernels.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

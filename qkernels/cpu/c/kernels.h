@@ -1,0 +1,14 @@
+// Every kernel, written once, for an instruction set that has defined the operations of vectors.h.
+
+#define KERNEL(name, Arguments) EXPORTED void VARIANT(name)(const Arguments *a)
+
+// Each may use those before it.
+#include "arithmetic.h"
+#include "conversions.h"
+#include "panels.h"
+#include "matmul.h"
+#include "elementwise.h"
+#include "rotate_and_cache.h"
+#include "attention.h"
+#include "quantize.h"
+#include "all_reduce.h"

@@ -1,0 +1,230 @@
+// result[tokens, rows] = x[tokens, columns] @ W.T
+//
+// There are two kinds of arithmetic. Float32 is exact. With 16-bit activations, integers and NF4 take a shortcut:
+// x is rounded to 15 bits, with a scale for each block of columns, and the dot products are of int16.
+//
+// A few tokens meet the weights as they are decoded, in registers. For more, a tile is decoded into the cache once.
+
+#define FEW_TOKENS 8
+#define TILE_COLUMNS 512
+#define TILE_PANELS (64 / LANES)
+#define TILE_TOKENS 540
+// 64 products of this and NF4_UNIT fit in an int32.
+#define LARGEST_INTEGER 16383.0f
+// Rows of x lie this much further apart than they must, or they would all compete for the same sets of the cache.
+#define X_PADDING 32
+#define PREFETCH_BYTES 2048
+
+typedef struct {
+    Matrix matrix;
+    Array result, x;
+    count tokens;
+    Array room;  // float32 [tokens, columns + X_PADDING], for x in the form that the arithmetic takes
+} Multiply;
+
+typedef struct {
+    Multiply given;
+    count block;  // of columns that share a scale of x; 0 for float32
+    count x_stride;  // in bytes
+} Product;
+
+// In a token's room, its int16 are followed by one of these for each block.
+typedef struct {
+    float scale, sum;
+} Block;
+
+static void prepare_tokens(const void *job, count first, count stop) {
+    const Product *p = job;
+    const count columns = p->given.matrix.columns;
+    const float unit = p->given.matrix.codes.type == NF4 ? NF4_UNIT : 1;
+    for (count token = first; token < stop; token++) {
+        char *room = p->given.room.data + token * p->x_stride;
+        if (!p->block) {
+            read_floats((float *)room, p->given.x, token * columns, columns);
+            continue;
+        }
+        Block *blocks = (Block *)(room + 2 * columns);
+        for (count column = 0; column < columns; column += p->block) {
+            float values[64];
+            read_floats(values, p->given.x, token * columns + column, p->block);
+            float largest = largest_magnitude(values, p->block) + 1e-30f;
+            ints sums = {0};
+            for (count i = 0; i < p->block; i += LANES) {
+                ints rounded = to_nearest_ints(load(values + i) * (LARGEST_INTEGER / largest));
+                store_narrow(room + 2 * (column + i), rounded, 16);
+                sums += rounded;
+            }
+            *blocks++ = (Block){largest / (LARGEST_INTEGER * unit), sum_of(to_floats(sums))};
+        }
+    }
+}
+
+// Add to totals[tokens] the products with these columns of a panel. `codes` are those of the first column.
+typedef struct {
+    const Panel *panel;
+    const char *codes;
+    count height, first, stop;
+    const char *x;
+    floats *totals;
+} Strip;
+
+INLINE void add_float_products(Type type, int tokens, const Product *p, Strip s) {
+    const Matrix *m = &p->given.matrix;
+    const count run = type == FP8 ? m->shared : s.stop, x_stride = p->x_stride;
+    // One token alone would wait for each multiply-add before the next.
+    const int chains = tokens == 1 ? 2 : 1;
+    for (count start = s.first; start < s.stop; start += run) {
+        floats sums[FLOAT_TOKENS][2];
+        UNROLLED for (int t = 0; t < tokens * chains; t++)
+            sums[t][0] = sums[t][1] = (floats){0};
+        for (count column = start; column < MIN(start + run, s.stop); column += 4) {
+            floats pairs[2][2];
+            if (tokens <= 4)
+                __builtin_prefetch(s.codes + PREFETCH_BYTES);
+            decode_pairs(type, s.codes, s.height, pairs);
+            s.codes += s.height * bits_of(type) / 2;
+            UNROLLED for (int pair = 0; pair < 2; pair++)
+                UNROLLED for (int t = 0; t < tokens; t++) {
+                    floats x = pair_everywhere((const float *)(s.x + t * x_stride) + column + 2 * pair);
+                    floats *own = sums[t + pair % chains];
+                    own[0] = fused(pairs[pair][0], x, own[0]);
+                    own[1] = fused(pairs[pair][1], x, own[1]);
+                }
+        }
+        floats scales = type == FP8 ? scales_at(m, s.panel, group_of(m, start)) * E4M3_FACTOR : everywhere(1);
+        UNROLLED for (int t = 0; t < tokens * chains; t++)
+            s.totals[t / chains] += add_pairs(sums[t][0], sums[t][1]) * scales;
+    }
+}
+
+INLINE void add_integer_products(Type type, int tokens, const Product *p, Strip s) {
+    const Matrix *m = &p->given.matrix;
+    const count block = p->block, x_stride = p->x_stride;
+    const bool has_zeros = type == WIDENED ? s.panel->zeros != NULL : type != NF4;
+    const char *blocks = s.x + 2 * m->columns + s.first / block * sizeof(Block);
+    count group = group_of(m, s.first), group_stop = (group + 1) * m->group_size - m->group_offset;
+    for (count start = s.first; start < s.stop; start += block, blocks += sizeof(Block)) {
+        Dots dots[INTEGER_TOKENS];
+        UNROLLED for (int t = 0; t < tokens; t++)
+            dots[t] = (Dots){0};
+        for (count column = start; column < start + block; column += 16) {
+            if (type != WIDENED)
+                __builtin_prefetch(s.codes + PREFETCH_BYTES);
+            UNROLLED for (int four = 0; four < 4; four++) {
+                shorts halves[2];
+                decode_integers(type, s.codes + four / 2 * s.height * bits_of(type), s.height, four % 2, halves);
+                UNROLLED for (int t = 0; t < tokens; t++)
+                    dots[t] = add_dots(dots[t], halves[0], halves[1], (const int16_t *)(s.x + t * x_stride) + column + 4 * four);
+            }
+            s.codes += 2 * s.height * bits_of(type);
+        }
+        if (start == group_stop)
+            group++, group_stop += m->group_size;
+        floats scales = scales_at(m, s.panel, group), zeros = has_zeros ? zeros_at(s.panel, group) : (floats){0};
+        UNROLLED for (int t = 0; t < tokens; t++) {
+            const Block *own = (const Block *)(blocks + t * x_stride);
+            floats sums = to_floats(total_of(dots[t]));
+            sums = has_zeros ? fused(zeros, everywhere(-own->sum), sums) : sums;
+            s.totals[t] = fused(sums, scales * own->scale, s.totals[t]);
+        }
+    }
+}
+
+INLINE void add_products_as(Type type, int tokens, const Product *p, Strip s) {
+    if (type <= FP8)
+        add_float_products(type, tokens, p, s);
+    else
+        add_integer_products(type, tokens, p, s);
+}
+
+// Each number of tokens that the registers hold at once is code of its own, so there are few.
+INLINE void add_in_registers(Type type, count tokens, const Product *p, Strip s) {
+    const int most = type == FLOAT32 ? FLOAT_TOKENS : type == WIDENED ? INTEGER_TOKENS : 4;
+    for (count taken; tokens; tokens -= taken, s.x += taken * p->x_stride, s.totals += taken)
+        if (tokens >= most)
+            add_products_as(type, taken = most, p, s);
+        else if (tokens >= 2)
+            add_products_as(type, taken = 2, p, s);
+        else
+            add_products_as(type, taken = 1, p, s);
+}
+
+static void add_products(Type type, count tokens, const Product *p, Strip s) {
+    switch (type) {
+    case FLOAT16: add_in_registers(FLOAT16, tokens, p, s); break;
+    case BFLOAT16: add_in_registers(BFLOAT16, tokens, p, s); break;
+    case FP8: add_in_registers(FP8, tokens, p, s); break;
+    case NF4: add_in_registers(NF4, tokens, p, s); break;
+    case INT4: add_in_registers(INT4, tokens, p, s); break;
+    case INT8: add_in_registers(INT8, tokens, p, s); break;
+    case WIDENED: add_in_registers(WIDENED, tokens, p, s); break;
+    default: add_in_registers(FLOAT32, tokens, p, s);
+    }
+}
+
+static void write_totals(const Product *p, const Panel *panel, const floats *totals, count first_token, count tokens) {
+    for (count t = 0; t < tokens; t++)
+        write_floats(p->given.result, (first_token + t) * p->given.matrix.rows + panel->first_row, (const float *)&totals[t], panel->height);
+}
+
+static void multiply_panels(const void *job, count first, count stop) {
+    const Product *p = job;
+    const Matrix *m = &p->given.matrix;
+    for (count index = first; index < stop; index++) {
+        Panel panel = panel_at(m, index);
+        floats totals[FEW_TOKENS] = {0};
+        add_products(m->codes.type, p->given.tokens, p, (Strip){&panel, panel.codes, panel.height, 0, m->columns, p->given.room.data, totals});
+        write_totals(p, &panel, totals, 0, p->given.tokens);
+    }
+}
+
+// The tile stays in the second-level cache, and the rows of x that meet all its panels in the first.
+static void multiply_tile_rows(const Product *p, const Panel *panels, count panel_count, count first_token, count tokens) {
+    const Matrix *m = &p->given.matrix;
+    const count at_once = p->block ? INTEGER_TOKENS : FLOAT_TOKENS;
+    floats tile[TILE_PANELS][TILE_COLUMNS], totals[TILE_PANELS][TILE_TOKENS];
+    for (count i = 0; i < panel_count; i++)
+        memset(totals[i], 0, tokens * sizeof(floats));
+    for (count first = 0; first < m->columns; first += TILE_COLUMNS) {
+        count stop = MIN(first + TILE_COLUMNS, m->columns);
+        for (count i = 0; i < panel_count; i++)
+            if (p->block)
+                widen(m->codes.type, &panels[i], first, stop, tile[i]);
+            else
+                decode_exactly(m, &panels[i], first, stop, tile[i]);
+        for (count t = 0; t < tokens; t += at_once)
+            for (count i = 0; i < panel_count; i++) {
+                const char *x = p->given.room.data + (first_token + t) * p->x_stride;
+                Strip strip = {&panels[i], (const char *)tile[i], LANES, first, stop, x, &totals[i][t]};
+                add_products(p->block ? WIDENED : FLOAT32, MIN(at_once, tokens - t), p, strip);
+            }
+    }
+    for (count i = 0; i < panel_count; i++)
+        write_totals(p, &panels[i], totals[i], first_token, tokens);
+}
+
+static void multiply_tiles(const void *job, count first, count stop) {
+    const Product *p = job;
+    const count all_panels = CEIL_DIV(p->given.matrix.rows, LANES), tokens = p->given.tokens;
+    const count at_once = CEIL_DIV(tokens, CEIL_DIV(tokens, TILE_TOKENS));
+    for (count tile = first; tile < stop; tile++) {
+        Panel panels[TILE_PANELS];
+        count panel_count = MIN(TILE_PANELS, all_panels - tile * TILE_PANELS);
+        for (count i = 0; i < panel_count; i++)
+            panels[i] = panel_at(&p->given.matrix, tile * TILE_PANELS + i);
+        for (count token = 0; token < tokens; token += at_once)
+            multiply_tile_rows(p, panels, panel_count, token, MIN(at_once, tokens - token));
+    }
+}
+
+KERNEL(multiply, Multiply) {
+    const Matrix *m = &a->matrix;
+    const bool rounds = m->codes.type >= NF4 && a->x.type != FLOAT32 && m->shared >= 16;
+    const Product product = {*a, rounds ? MIN(m->shared, 64) : 0, 4 * (m->columns + X_PADDING)};
+    const count panels = CEIL_DIV(m->rows, LANES), panel_bytes = LANES * m->columns * bits_of(m->codes.type) / 8;
+    share_out(prepare_tokens, &product, a->tokens, 32768 / m->columns);
+    if (a->tokens <= FEW_TOKENS && (rounds || (m->codes.type <= FP8 && m->shared >= 16)))
+        share_out(multiply_panels, &product, panels, 16384 / panel_bytes);
+    else
+        share_out(multiply_tiles, &product, CEIL_DIV(panels, TILE_PANELS), 1);
+}

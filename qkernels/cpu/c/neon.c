@@ -1,0 +1,64 @@
+#include "common.h"
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+
+#define VARIANT(name) name##_neon
+#define LANES 4
+#define FLOAT_TOKENS 10
+#define INTEGER_TOKENS 5
+#include "vectors.h"
+
+struct Dots {
+    int32x4_t rows[4];
+};
+
+INLINE uint16x4_t half_of(shorts values, int half) {
+    return half ? vget_high_u16((uint16x8_t)values) : vget_low_u16((uint16x8_t)values);
+}
+
+INLINE floats fused(floats a, floats b, floats c) { return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+INLINE shorts load_shorts(const void *source) { return (shorts)vcombine_u8(vld1_u8(source), vdup_n_u8(0)); }
+
+INLINE ints load_bytes(const void *source) {
+    uint32_t word;
+    memcpy(&word, source, sizeof word);
+    return (ints)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word))));
+}
+
+INLINE shorts load_high_bytes(const void *source) {
+    return (shorts)vcombine_s16(vmovn_s32((int32x4_t)load_bytes(source)), vdup_n_s16(0)) << 8;
+}
+
+INLINE floats from_float16(shorts values, int half) { return (floats)vcvt_f32_f16(vreinterpret_f16_u16(half_of(values, half))); }
+INLINE ints from_shorts(shorts values, int half) { return (ints)vmovl_u16(half_of(values, half)); }
+
+INLINE bytes look_up_bytes(const uint8_t table[16], bytes indices) {
+    return (bytes)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+}
+
+INLINE floats look_up_floats(const float table[16], ints indices) {
+    return (floats)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), (uint8x16_t)(indices * 0x04040404 + 0x03020100));
+}
+
+// The halves are the first two and the last two rows.
+INLINE shorts join_bytes(bytes low, bytes high, int half) {
+    uint8x16_t a = (uint8x16_t)low, b = (uint8x16_t)high;
+    return (shorts)(half ? vzip2q_u8(a, b) : vzip1q_u8(a, b));
+}
+
+INLINE Dots add_dots(Dots dots, shorts first, shorts second, const int16_t x[4]) {
+    int16x8_t twice = vcombine_s16(vld1_s16(x), vld1_s16(x));
+    dots.rows[0] = vmlal_s16(dots.rows[0], vget_low_s16((int16x8_t)first), vget_low_s16(twice));
+    dots.rows[1] = vmlal_high_s16(dots.rows[1], (int16x8_t)first, twice);
+    dots.rows[2] = vmlal_s16(dots.rows[2], vget_low_s16((int16x8_t)second), vget_low_s16(twice));
+    dots.rows[3] = vmlal_high_s16(dots.rows[3], (int16x8_t)second, twice);
+    return dots;
+}
+
+INLINE ints total_of(Dots dots) {
+    return (ints)vpaddq_s32(vpaddq_s32(dots.rows[0], dots.rows[1]), vpaddq_s32(dots.rows[2], dots.rows[3]));
+}
+
+#include "kernels.h"
+#endif

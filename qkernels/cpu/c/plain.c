@@ -1,0 +1,54 @@
+// For any processor. The compiler uses what vector instructions every one of its kind has.
+#include "common.h"
+
+#define VARIANT(name) name##_plain
+#define LANES 4
+#define FLOAT_TOKENS 5
+#define INTEGER_TOKENS 5
+#include "vectors.h"
+
+#define EACH(type, length, value)                                                                                      \
+    type result;                                                                                                       \
+    for (int i = 0; i < (length); i++)                                                                                 \
+        result[i] = (value);                                                                                           \
+    return result
+
+struct Dots {
+    ints sums;
+};
+
+INLINE floats fused(floats a, floats b, floats c) { return a * b + c; }
+
+INLINE shorts load_shorts(const void *source) {
+    shorts result = {0};
+    memcpy(&result, source, 2 * LANES);
+    return result;
+}
+
+INLINE ints load_bytes(const void *source) { EACH(ints, LANES, ((const uint8_t *)source)[i]); }
+INLINE shorts load_high_bytes(const void *source) { EACH(shorts, 2 * LANES, ((const uint8_t *)source)[i % LANES] << 8); }
+INLINE ints from_shorts(shorts values, int half) { EACH(ints, LANES, (uint16_t)values[half * LANES + i]); }
+
+INLINE floats from_float16(shorts values, int half) {
+    ints bits = from_shorts(values, half), magnitude = bits & 0x7FFF, is_subnormal = magnitude < 0x400;
+    ints normal = ((magnitude << 13) + (112 << 23)) | ((magnitude >= 0x7C00) & 0x7F800000);
+    ints subnormal = (ints)(__builtin_convertvector(magnitude, floats) * 0x1p-24f);
+    return (floats)((is_subnormal & subnormal) | (~is_subnormal & normal) | ((bits & 0x8000) << 16));
+}
+
+INLINE bytes look_up_bytes(const uint8_t table[16], bytes indices) { EACH(bytes, 4 * LANES, table[indices[i]]); }
+INLINE floats look_up_floats(const float table[16], ints indices) { EACH(floats, LANES, table[indices[i]]); }
+
+// The halves are each row's even and odd columns.
+INLINE shorts join_bytes(bytes low, bytes high, int half) {
+    return half ? (((shorts)low >> 8) & 0xFF) | ((shorts)high & -0x100) : ((shorts)low & 0xFF) | ((shorts)high << 8);
+}
+
+INLINE Dots add_dots(Dots dots, shorts first, shorts second, const int16_t x[4]) {
+    ints even = (ints)first, odd = (ints)second;
+    return (Dots){dots.sums + (even << 16 >> 16) * x[0] + (odd << 16 >> 16) * x[1] + (even >> 16) * x[2] + (odd >> 16) * x[3]};
+}
+
+INLINE ints total_of(Dots dots) { return dots.sums; }
+
+#include "kernels.h"

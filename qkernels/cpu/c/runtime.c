@@ -1,0 +1,95 @@
+// What needs no vectors: the choice of instruction set, threads, and the replay of recorded calls.
+#define _DEFAULT_SOURCE
+#include <sched.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "common.h"
+
+// It rises with every change to a kernel's arguments, so that a stale build is not called.
+EXPORTED const int interface_version = 1;
+
+// Those that this processor can run, the quickest first.
+EXPORTED const char *instruction_sets(void) {
+#if defined(__x86_64__)
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
+        return "plain";
+    bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni");
+    return has_avx512 ? "avx512 avx2 plain" : "avx2 plain";
+#elif defined(__aarch64__)
+    return "neon plain";
+#else
+    return "plain";
+#endif
+}
+
+// From PyTorch's stable C interface. Its own threads do the work, so that two pools never spin on the same cores.
+typedef int32_t ParallelFor(int64_t begin, int64_t end, int64_t grain, void (*)(int64_t, int64_t, void *), void *);
+typedef int32_t ThreadCount(uint32_t *threads);
+static ParallelFor *parallel_for;
+static ThreadCount *thread_count;
+
+EXPORTED void use_threads(ParallelFor *run, ThreadCount *how_many) {
+    parallel_for = run;
+    thread_count = how_many;
+}
+
+typedef struct {
+    Work *work;
+    const void *job;
+    count tasks, fewest, threads;
+    _Atomic count taken;
+} Queue;
+
+// Long ranges first, which read memory in order. Short ones last, so that a thread that was held up delays nobody.
+static void take_work(int64_t begin, int64_t end, void *context) {
+    (void)begin, (void)end;
+    Queue *queue = context;
+    for (count first = queue->taken; first < queue->tasks; first = queue->taken) {
+        count length = MAX((queue->tasks - first) / (2 * queue->threads), queue->fewest);
+        if (atomic_compare_exchange_weak(&queue->taken, &first, first + length))
+            queue->work(queue->job, first, MIN(first + length, queue->tasks));
+    }
+}
+
+void share_out(Work *work, const void *job, count tasks, count fewest) {
+    uint32_t threads = 1;
+    fewest = MAX(fewest, 1);
+    if (parallel_for && tasks > fewest)
+        thread_count(&threads);
+    if (threads > 1)
+        parallel_for(0, threads, 1, take_work, &(Queue){work, job, tasks, fewest, threads, 0});
+    else if (tasks > 0)
+        work(job, 0, tasks);
+}
+
+// The other is usually microseconds away. If there are more ranks than cores, it needs this one's.
+void wait_until(const _Atomic count *counter, count least) {
+    for (count tries = 0; *counter < least; tries++)
+        if (tries > 20000)
+            nanosleep(&(struct timespec){0, 50000}, NULL);
+        else if (tries > 2000)
+            sched_yield();
+}
+
+typedef struct {
+    void (*kernel)(const void *);
+    const void *arguments;
+} Call;
+
+EXPORTED void replay(const Call *calls, count length) {
+    for (count i = 0; i < length; i++)
+        calls[i].kernel(calls[i].arguments);
+}
+
+// Weights are streamed, and with small pages the address translation cannot keep up. It is only a wish.
+EXPORTED void prefer_huge_pages(uintptr_t address, count bytes) {
+#ifdef MADV_HUGEPAGE
+    uintptr_t start = address - address % sysconf(_SC_PAGESIZE);
+    madvise((void *)start, address + bytes - start, MADV_HUGEPAGE);
+#else
+    (void)address, (void)bytes;
+#endif
+}

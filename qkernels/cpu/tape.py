@@ -1,0 +1,111 @@
+"""A step's calls, recorded so that they can be repeated with no Python between them."""
+
+import ctypes
+import itertools
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from ..backend import Step
+from .library import Argument, Codes, Library, pack
+
+_WITHOUT_VALUES = ("empty", "new_empty", "empty_like")
+
+
+class Calls:
+    """What the backend's parts call and allocate through, so that a recording sees it all."""
+
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self._tape: _Tape | None = None
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._tape.empty(shape, dtype) if self._tape else torch.empty(shape, dtype=dtype, device="cpu")
+
+    def __call__(self, name: str, *arguments: Argument) -> None:
+        self.library.call(name, *arguments)
+        if self._tape:
+            self._tape.add_kernel(name, arguments)
+
+    def record(self, step: Step) -> Step:
+        tape = self._tape = _Tape(self.library)
+        try:
+            with tape:
+                step()
+        finally:
+            self._tape = None
+        return tape.finish()
+
+
+class _Tape(TorchFunctionMode):
+    """Kernels are replayed by address. The few PyTorch calls between them are made again, into their first results."""
+
+    def __init__(self, library: Library) -> None:
+        super().__init__()
+        self._library = library
+        self._entries: list[tuple[Any, ctypes.Array[ctypes.c_char]] | Step] = []
+        self._storages: dict[int, object] = {}  # all that the addresses point into
+        self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._steps: list[Step] = []
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory is used again once the step has let go of it, as by any allocator, but it stays the tape's."""
+        if not (size := math.prod(shape) * dtype.itemsize):
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        block = self._spare[size].pop() if self._spare[size] else torch.empty(size, dtype=torch.uint8, device="cpu")
+        self._storages[block.data_ptr()] = block
+        loan = block.numpy()[:]
+        weakref.finalize(loan, self._spare[size].append, block)
+        return torch.frombuffer(loan, dtype=dtype).view(shape)
+
+    def add_kernel(self, name: str, arguments: tuple[Argument, ...]) -> None:
+        for each in arguments:
+            if isinstance(tensor := each.tensor if isinstance(each, Codes) else each, Tensor):
+                self._storages.setdefault(tensor.untyped_storage().data_ptr(), tensor)
+        self._entries.append((self._library.kernel(name), ctypes.create_string_buffer(pack(arguments))))
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        call, name = partial(function, *arguments, **options or {}), function.__name__
+        result = call()
+        given = {
+            each.untyped_storage().data_ptr() for each in tree_leaves([arguments, options]) if isinstance(each, Tensor)
+        }
+        is_in_place = (
+            name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or "out" in (options or {})
+        )
+        results = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
+        if is_in_place:
+            self._entries.append(call)
+        elif name not in _WITHOUT_VALUES and any(each.untyped_storage().data_ptr() not in given for each in results):
+            self._entries.append(partial(_copy_results, call, result))
+        return result
+
+    def finish(self) -> Step:
+        for are_kernels, group in itertools.groupby(self._entries, lambda entry: isinstance(entry, tuple)):
+            entries: list[Any] = list(group)
+            if are_kernels:
+                addresses = [ctypes.cast(each, ctypes.c_void_p).value for entry in entries for each in entry]
+                calls = (ctypes.c_void_p * len(addresses))(*addresses)
+                entries = [partial(self._library.functions.replay, calls, len(entries))]
+            self._steps += entries
+        return self._replay
+
+    def _replay(self) -> None:
+        for step in self._steps:
+            step()
+
+
+def _copy_results(call: Callable[[], Any], results: Tensor | Sequence[Tensor]) -> None:
+    if isinstance(results, Tensor):
+        results.copy_(call())
+    else:
+        for first, new in zip(results, call(), strict=True):
+            first.copy_(new)
