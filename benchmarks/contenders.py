@@ -3,13 +3,15 @@
 import importlib.util
 import multiprocessing
 import platform
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from types import SimpleNamespace
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -24,8 +26,17 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Loaded:
-    generate: Callable[[list[int], int], None]  # greedily, exactly this many tokens
+    generate: Callable[[list[int], int], list[float]]  # greedily, exactly this many tokens; returns when each came
     weight_bytes: list[int]  # of each rank
+
+
+class Contender(Protocol):
+    @property
+    def label(self) -> str: ...
+
+    def import_libraries(self) -> None: ...
+
+    def load(self, folder: Path, context: int) -> AbstractContextManager[Loaded]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +44,7 @@ class Qinfer:
     quant: str
     ranks: int = 1
     backend: str = "auto"
+    quantize_head: bool = False
 
     @property
     def label(self) -> str:
@@ -43,11 +55,17 @@ class Qinfer:
 
     @contextmanager
     def load(self, folder: Path, context: int) -> Iterator[Loaded]:
-        def generate(prompt: list[int], tokens: int) -> None:
+        def generate(prompt: list[int], tokens: int) -> list[float]:
             params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
-            list(engine.generate(engine.prepare(prompt, params)))
+            return [time.perf_counter() for _ in engine.generate(engine.prepare(prompt, params))]
 
-        options = parse_options(folder, quantization=self.quant, tensor_parallel_size=self.ranks, backend=self.backend)
+        options = parse_options(
+            folder,
+            quantization=self.quant,
+            tensor_parallel_size=self.ranks,
+            backend=self.backend,
+            quantize_head=self.quantize_head,
+        )
         with prepared(options) as setup, closing(Engine(setup)) as engine:
             engine.start([context])
             yield Loaded(generate, [rank.weight_bytes for rank in engine.ranks])
@@ -72,9 +90,12 @@ class Transformers:
     def load(self, folder: Path, context: int) -> Iterator[Loaded]:
         from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-        def generate(prompt: list[int], tokens: int) -> None:
-            ids = torch.tensor([prompt], device=model.device)
-            model.generate(ids, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False).tolist()
+        def generate(prompt: list[int], tokens: int) -> list[float]:
+            ids, times = torch.tensor([prompt], device=model.device), []
+            # The streamer gets the prompt, and then each token on the host.
+            streamer = SimpleNamespace(put=lambda token: times.append(time.perf_counter()), end=lambda: None)
+            model.generate(ids, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, streamer=streamer)
+            return times[1:]
 
         options: dict[str, Any] = {"device_map": "cuda" if torch.cuda.is_available() else "cpu"}
         if self.nf4:
@@ -86,15 +107,6 @@ class Transformers:
         # By address, so that a tied head counts once.
         sizes = {tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}
         yield Loaded(generate, [sum(sizes.values())])
-
-
-Contender = Qinfer | Transformers
-
-
-def contenders(ranks: int) -> list[Contender]:
-    """The peer comes first."""
-    ours = [Qinfer(quant, count) for quant in ("nf4", "fp8", "none") for count in sorted({1, ranks})]
-    return [Transformers(nf4=True), Transformers(nf4=False), *ours]
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:

@@ -1,7 +1,6 @@
 """The whole-model row of `benchmarks.gpu`: one sequence decodes through a model of random weights."""
 
 import json
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -33,11 +32,6 @@ def decode_speed(contender: Contender, folder: Path, tokens: int) -> tuple[float
     """Return tokens a second on the caller's clock, and the bytes of the weights."""
     contender.import_libraries()
     with contender.load(folder, _PROMPT_TOKENS + tokens + 1) as loaded:
-
-        def seconds(answer_tokens: int) -> float:
-            began = time.perf_counter()
-            loaded.generate(list(range(_PROMPT_TOKENS)), answer_tokens)
-            return time.perf_counter() - began
-
-        seconds(2)  # a warm-up
-        return tokens / (seconds(tokens + 1) - seconds(1)), sum(loaded.weight_bytes)
+        loaded.generate(list(range(_PROMPT_TOKENS)), 2)  # a warm-up
+        times = loaded.generate(list(range(_PROMPT_TOKENS)), tokens + 1)
+        return tokens / (times[-1] - times[0]), sum(loaded.weight_bytes)

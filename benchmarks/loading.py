@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import psutil
 
-from .contenders import Contender, Qinfer, contenders, describe_machine, in_fresh_process
+from .contenders import Contender, Qinfer, Transformers, describe_machine, in_fresh_process
 from .models import model_folder
 
 MIB = 1 << 20
@@ -59,9 +59,11 @@ def main(model: str, ranks: int) -> None:
         "| | Load, s | Of the peer's | Weights, MiB | Peak above idle, MiB | Of the peer's | Above the weights, MiB |"
     )
     print("|---" * 7 + "|")
+    ours = [Qinfer(quant, count) for quant in ("nf4", "fp8", "none") for count in sorted({1, ranks})]
+    contenders: list[Contender] = [Transformers(nf4=True), Transformers(nf4=False), *ours]
     peer = None
     with model_folder(model) as folder:
-        for contender in contenders(ranks):
+        for contender in contenders:
             own = in_fresh_process(measure, contender, folder)
             peer = peer or own
             print(

@@ -1,5 +1,6 @@
 """The model to measure: a real checkpoint, or random weights in the shape of a config."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from qinfer.loaders import find_model
 
@@ -24,6 +25,28 @@ def model_folder(model: str) -> Iterator[Path]:
         shutil.copy(source.folder / "config.json", folder)
         _write_random_weights(Path(folder))
         yield Path(folder)
+
+
+@contextmanager
+def as_gptq(folder: Path, group_size: int = 64) -> Iterator[Path]:
+    """The same shapes, with random 4-bit integers in the layers. They take as long as calibrated ones."""
+    tensors = {}
+    for file in folder.glob("*.safetensors"):
+        for name, tensor in load_file(file).items():
+            if not name.endswith("_proj.weight"):
+                tensors[name] = tensor
+                continue
+            (rows, columns), module = tensor.shape, name.removesuffix(".weight")
+            tensors[f"{module}.qweight"] = torch.randint(-(2**31), 2**31, (columns // 8, rows), dtype=torch.int32)
+            tensors[f"{module}.qzeros"] = torch.full((columns // group_size, rows // 8), 0x77777777, dtype=torch.int32)
+            tensors[f"{module}.scales"] = torch.full((columns // group_size, rows), 0.002, dtype=torch.float16)
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": group_size, "sym": True, "desc_act": False}
+    config = json.loads((folder / "config.json").read_bytes()) | {"quantization_config": settings}
+    with tempfile.TemporaryDirectory(prefix="qinfer-benchmark-") as copy:
+        Path(copy, "config.json").write_text(json.dumps(config))
+        save_file(tensors, Path(copy, "model.safetensors"), metadata={"format": "pt"})
+        del tensors
+        yield Path(copy)
 
 
 def _write_random_weights(folder: Path) -> None:

@@ -17,7 +17,7 @@ _X_PADDING = 32
 
 
 def fits_in_panels(layout: WeightLayout) -> bool:
-    return layout.rows >= _FEWEST_ROWS and layout.columns > 0 and not layout.columns % 4 and layout.dtype in FLOAT_TYPES
+    return layout.rows >= _FEWEST_ROWS and layout.columns > 0 and not layout.columns % 8 and layout.dtype in FLOAT_TYPES
 
 
 class PanelMatrix:

@@ -19,20 +19,16 @@ struct Dots {
     ints first, second;
 };
 
-INLINE __m128i half_of(shorts values, int half) {
-    return half ? _mm256_extracti128_si256((__m256i)values, 1) : _mm256_castsi256_si128((__m256i)values);
-}
-
 INLINE floats fused(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE shorts load_shorts(const void *source) { return (shorts)_mm256_castsi128_si256(_mm_loadu_si128(source)); }
+INLINE floats load_float16(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }
+INLINE ints load_shorts(const void *source) { return (ints)_mm256_cvtepu16_epi32(_mm_loadu_si128(source)); }
 INLINE ints load_bytes(const void *source) { return (ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(source)); }
+INLINE void keep_in_memory(shorts *values) { __asm__("" : "+m"(*values)); }
 
-INLINE shorts load_high_bytes(const void *source) {
-    return (shorts)_mm256_castsi128_si256(_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_loadl_epi64(source)));
+INLINE floats load_fp8(const void *source, bool is_e4m3) {
+    few_shorts codes = (few_shorts)_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_loadl_epi64(source));
+    return _mm256_cvtph_ps((__m128i)(is_e4m3 ? E4M3_AS_FLOAT16(codes) : codes));
 }
-
-INLINE floats from_float16(shorts values, int half) { return _mm256_cvtph_ps(half_of(values, half)); }
-INLINE ints from_shorts(shorts values, int half) { return (ints)_mm256_cvtepu16_epi32(half_of(values, half)); }
 
 INLINE bytes look_up_bytes(const uint8_t table[16], bytes indices) {
     __m256i both = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));

@@ -21,20 +21,16 @@ struct Dots {
     ints first, second;
 };
 
-INLINE __m256i half_of(shorts values, int half) {
-    return half ? _mm512_extracti64x4_epi64((__m512i)values, 1) : _mm512_castsi512_si256((__m512i)values);
-}
-
 INLINE floats fused(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE shorts load_shorts(const void *source) { return (shorts)_mm512_castsi256_si512(_mm256_loadu_si256(source)); }
+INLINE floats load_float16(const void *source) { return _mm512_cvtph_ps(_mm256_loadu_si256(source)); }
+INLINE ints load_shorts(const void *source) { return (ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256(source)); }
 INLINE ints load_bytes(const void *source) { return (ints)_mm512_cvtepu8_epi32(_mm_loadu_si128(source)); }
+INLINE void keep_in_memory(shorts *values) { __asm__("" : "+m"(*values)); }
 
-INLINE shorts load_high_bytes(const void *source) {
-    return (shorts)_mm512_castsi256_si512(_mm256_cvtepu8_epi16(_mm_loadu_si128(source))) << 8;
+INLINE floats load_fp8(const void *source, bool is_e4m3) {
+    few_shorts codes = (few_shorts)_mm256_cvtepu8_epi16(_mm_loadu_si128(source)) << 8;
+    return _mm512_cvtph_ps((__m256i)(is_e4m3 ? E4M3_AS_FLOAT16(codes) : codes));
 }
-
-INLINE floats from_float16(shorts values, int half) { return _mm512_cvtph_ps(half_of(values, half)); }
-INLINE ints from_shorts(shorts values, int half) { return (ints)_mm512_cvtepu16_epi32(half_of(values, half)); }
 
 INLINE bytes look_up_bytes(const uint8_t table[16], bytes indices) {
     return (bytes)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);

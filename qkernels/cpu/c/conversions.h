@@ -1,19 +1,16 @@
 // Between float32 and the types in which values are stored.
 
-// e4m3 is read as value / 256, which is what its bits mean in a float16.
 #define E4M3_FACTOR 256.0f
 #define E4M3_MAX 448.0f
 #define E5M2_MAX 57344.0f
 
-INLINE shorts e4m3_in_high_bytes(shorts codes) { return (codes >> 1) & (int16_t)0xBF80; }
-
 INLINE floats load_as(Type type, const void *source) {
     switch (type) {
     case FLOAT32: return load(source);
-    case FLOAT16: return from_float16(load_shorts(source), 0);
-    case BFLOAT16: return (floats)(from_shorts(load_shorts(source), 0) << 16);
-    case FP8: return from_float16(e4m3_in_high_bytes(load_high_bytes(source)), 0);
-    case FP8_E5M2: return from_float16(load_high_bytes(source), 0);
+    case FLOAT16: return load_float16(source);
+    case BFLOAT16: return (floats)(load_shorts(source) << 16);
+    case FP8:
+    case FP8_E5M2: return load_fp8(source, type == FP8);
     default: return to_floats(load_bytes(source));
     }
 }
@@ -31,7 +28,6 @@ INLINE ints small_float(floats x, int bits, int mantissa_bits, float largest) {
 }
 
 INLINE void store_narrow(void *target, ints values, int bits) {
-    typedef int16_t few_shorts __attribute__((vector_size(2 * LANES)));
     typedef int8_t few_bytes __attribute__((vector_size(LANES)));
     few_shorts as_shorts = __builtin_convertvector(values, few_shorts);
     few_bytes as_bytes = __builtin_convertvector(as_shorts, few_bytes);

@@ -30,7 +30,7 @@ typedef struct {
 
 // In a token's room, its int16 are followed by one of these for each block.
 typedef struct {
-    float scale, sum;
+    float scale, negated_sum;
 } Block;
 
 static void prepare_tokens(const void *job, count first, count stop) {
@@ -54,16 +54,22 @@ static void prepare_tokens(const void *job, count first, count stop) {
                 store_narrow(room + 2 * (column + i), rounded, 16);
                 sums += rounded;
             }
-            *blocks++ = (Block){largest / (LARGEST_INTEGER * unit), sum_of(to_floats(sums))};
+            *blocks++ = (Block){largest / (LARGEST_INTEGER * unit), -sum_of(to_floats(sums))};
         }
     }
 }
 
-// Add to totals[tokens] the products with these columns of a panel. `codes` are those of the first column.
+INLINE void prefetch(const char *codes, count bytes) {
+    UNROLLED for (count line = 0; line < bytes; line += 64)
+        __builtin_prefetch(codes + PREFETCH_BYTES + line);
+}
+
+// Work for one call: add to totals[tokens] the products with these columns of a panel. `codes` are those of the first
+// column, and as high as a whole panel.
 typedef struct {
     const Panel *panel;
     const char *codes;
-    count height, first, stop;
+    count first, stop;
     const char *x;
     floats *totals;
 } Strip;
@@ -72,62 +78,79 @@ INLINE void add_float_products(Type type, int tokens, const Product *p, Strip s)
     const Matrix *m = &p->given.matrix;
     const count run = type == FP8 ? m->shared : s.stop, x_stride = p->x_stride;
     // One token alone would wait for each multiply-add before the next.
-    const int chains = tokens == 1 ? 2 : 1;
+    const int chains = tokens == 1 ? 4 : 1;
     for (count start = s.first; start < s.stop; start += run) {
         floats sums[FLOAT_TOKENS][2];
         UNROLLED for (int t = 0; t < tokens * chains; t++)
             sums[t][0] = sums[t][1] = (floats){0};
-        for (count column = start; column < MIN(start + run, s.stop); column += 4) {
-            floats pairs[2][2];
+        const char *x = s.x + start * sizeof(float), *x_stop = s.x + MIN(start + run, s.stop) * sizeof(float);
+        for (; x < x_stop; x += 8 * sizeof(float), s.codes += LANES * bits_of(type)) {
             if (tokens <= 4)
-                __builtin_prefetch(s.codes + PREFETCH_BYTES);
-            decode_pairs(type, s.codes, s.height, pairs);
-            s.codes += s.height * bits_of(type) / 2;
-            UNROLLED for (int pair = 0; pair < 2; pair++)
+                prefetch(s.codes, LANES * bits_of(type));
+            UNROLLED for (int pair = 0; pair < 4; pair++) {
+                floats halves[2];
+                decode_pair(type, s.codes + pair / 2 * LANES * bits_of(type) / 2, LANES, pair % 2, halves);
                 UNROLLED for (int t = 0; t < tokens; t++) {
-                    floats x = pair_everywhere((const float *)(s.x + t * x_stride) + column + 2 * pair);
+                    floats inputs = pair_everywhere((const float *)(x + t * x_stride) + 2 * pair);
                     floats *own = sums[t + pair % chains];
-                    own[0] = fused(pairs[pair][0], x, own[0]);
-                    own[1] = fused(pairs[pair][1], x, own[1]);
+                    own[0] = fused(halves[0], inputs, own[0]);
+                    own[1] = fused(halves[1], inputs, own[1]);
                 }
+            }
         }
         floats scales = type == FP8 ? scales_at(m, s.panel, group_of(m, start)) * E4M3_FACTOR : everywhere(1);
-        UNROLLED for (int t = 0; t < tokens * chains; t++)
-            s.totals[t / chains] += add_pairs(sums[t][0], sums[t][1]) * scales;
+        UNROLLED for (int t = 0; t < tokens; t++) {
+            UNROLLED for (int chain = 1; chain < chains; chain++)
+                sums[0][0] += sums[chain][0], sums[0][1] += sums[chain][1];
+            s.totals[t] += add_pairs(sums[t][0], sums[t][1]) * scales;
+        }
+    }
+}
+
+INLINE void add_32_columns(Type type, int tokens, Dots *dots, const char *codes, const char *x, count x_stride) {
+    if (type != WIDENED)
+        prefetch(codes, 4 * LANES * bits_of(type));
+    UNROLLED for (int four = 0; four < 8; four++) {
+        shorts halves[2];
+        decode_integers(type, codes + four / 2 * LANES * bits_of(type), LANES, four % 2, halves);
+        UNROLLED for (int t = 0; t < tokens; t++)
+            dots[t] = add_dots(dots[t], halves[0], halves[1], (const int16_t *)(x + t * x_stride) + 4 * four);
     }
 }
 
 INLINE void add_integer_products(Type type, int tokens, const Product *p, Strip s) {
-    const Matrix *m = &p->given.matrix;
-    const count block = p->block, x_stride = p->x_stride;
-    const bool has_zeros = type == WIDENED ? s.panel->zeros != NULL : type != NF4;
-    const char *blocks = s.x + 2 * m->columns + s.first / block * sizeof(Block);
-    count group = group_of(m, s.first), group_stop = (group + 1) * m->group_size - m->group_offset;
+    // Copies, which the compiler can keep in registers.
+    const Matrix m = p->given.matrix;
+    const Panel panel = {NULL, s.panel->scales, s.panel->zeros, 0, type == WIDENED ? s.panel->height : LANES};
+    const count block = p->block, x_stride = p->x_stride, step_bytes = 4 * LANES * bits_of(type);
+    const bool has_zeros = type == WIDENED ? panel.zeros != NULL : type != NF4;
+    const char *blocks = s.x + 2 * m.columns + (block == 64 ? s.first / 64 : s.first / 32) * sizeof(Block);
+    count group = s.first ? group_of(&m, s.first) : 0, group_stop = (group + 1) * m.group_size - m.group_offset;
+    floats totals[INTEGER_TOKENS];
+    UNROLLED for (int t = 0; t < tokens; t++)
+        totals[t] = s.totals[t];
     for (count start = s.first; start < s.stop; start += block, blocks += sizeof(Block)) {
         Dots dots[INTEGER_TOKENS];
         UNROLLED for (int t = 0; t < tokens; t++)
             dots[t] = (Dots){0};
-        for (count column = start; column < start + block; column += 16) {
-            if (type != WIDENED)
-                __builtin_prefetch(s.codes + PREFETCH_BYTES);
-            UNROLLED for (int four = 0; four < 4; four++) {
-                shorts halves[2];
-                decode_integers(type, s.codes + four / 2 * s.height * bits_of(type), s.height, four % 2, halves);
-                UNROLLED for (int t = 0; t < tokens; t++)
-                    dots[t] = add_dots(dots[t], halves[0], halves[1], (const int16_t *)(s.x + t * x_stride) + column + 4 * four);
-            }
-            s.codes += 2 * s.height * bits_of(type);
+        add_32_columns(type, tokens, dots, s.codes, s.x + 2 * start, x_stride);
+        s.codes += step_bytes;
+        if (__builtin_expect(block == 64, true)) {
+            add_32_columns(type, tokens, dots, s.codes, s.x + 2 * start + 64, x_stride);
+            s.codes += step_bytes;
         }
-        if (start == group_stop)
-            group++, group_stop += m->group_size;
-        floats scales = scales_at(m, s.panel, group), zeros = has_zeros ? zeros_at(s.panel, group) : (floats){0};
+        const bool is_next_group = start == group_stop;
+        group += is_next_group, group_stop += is_next_group ? m.group_size : 0;
+        floats scales = scales_at(&m, &panel, group), zeros = has_zeros ? zeros_at(&panel, group) : (floats){0};
         UNROLLED for (int t = 0; t < tokens; t++) {
             const Block *own = (const Block *)(blocks + t * x_stride);
             floats sums = to_floats(total_of(dots[t]));
-            sums = has_zeros ? fused(zeros, everywhere(-own->sum), sums) : sums;
-            s.totals[t] = fused(sums, scales * own->scale, s.totals[t]);
+            sums = has_zeros ? fused(zeros, everywhere(own->negated_sum), sums) : sums;
+            totals[t] = fused(sums, scales * own->scale, totals[t]);
         }
     }
+    UNROLLED for (int t = 0; t < tokens; t++)
+        s.totals[t] = totals[t];
 }
 
 INLINE void add_products_as(Type type, int tokens, const Product *p, Strip s) {
@@ -167,19 +190,8 @@ static void write_totals(const Product *p, const Panel *panel, const floats *tot
         write_floats(p->given.result, (first_token + t) * p->given.matrix.rows + panel->first_row, (const float *)&totals[t], panel->height);
 }
 
-static void multiply_panels(const void *job, count first, count stop) {
-    const Product *p = job;
-    const Matrix *m = &p->given.matrix;
-    for (count index = first; index < stop; index++) {
-        Panel panel = panel_at(m, index);
-        floats totals[FEW_TOKENS] = {0};
-        add_products(m->codes.type, p->given.tokens, p, (Strip){&panel, panel.codes, panel.height, 0, m->columns, p->given.room.data, totals});
-        write_totals(p, &panel, totals, 0, p->given.tokens);
-    }
-}
-
 // The tile stays in the second-level cache, and the rows of x that meet all its panels in the first.
-static void multiply_tile_rows(const Product *p, const Panel *panels, count panel_count, count first_token, count tokens) {
+static __attribute__((noinline)) void multiply_tile_rows(const Product *p, const Panel *panels, count panel_count, count first_token, count tokens) {
     const Matrix *m = &p->given.matrix;
     const count at_once = p->block ? INTEGER_TOKENS : FLOAT_TOKENS;
     floats tile[TILE_PANELS][TILE_COLUMNS], totals[TILE_PANELS][TILE_TOKENS];
@@ -195,12 +207,29 @@ static void multiply_tile_rows(const Product *p, const Panel *panels, count pane
         for (count t = 0; t < tokens; t += at_once)
             for (count i = 0; i < panel_count; i++) {
                 const char *x = p->given.room.data + (first_token + t) * p->x_stride;
-                Strip strip = {&panels[i], (const char *)tile[i], LANES, first, stop, x, &totals[i][t]};
+                Strip strip = {&panels[i], (const char *)tile[i], first, stop, x, &totals[i][t]};
                 add_products(p->block ? WIDENED : FLOAT32, MIN(at_once, tokens - t), p, strip);
             }
     }
     for (count i = 0; i < panel_count; i++)
         write_totals(p, &panels[i], totals[i], first_token, tokens);
+}
+
+static void multiply_panels(const void *job, count first, count stop) {
+    const Product *p = job;
+    const Matrix *m = &p->given.matrix;
+    for (count index = first; index < stop; index++) {
+        const Panel panel = panel_at(m, index);
+        if (panel.height < LANES) {
+            multiply_tile_rows(p, &panel, 1, 0, p->given.tokens);
+            continue;
+        }
+        floats totals[FEW_TOKENS];
+        memset(totals, 0, p->given.tokens * sizeof(floats));
+        Strip strip = {&panel, panel.codes, 0, m->columns, p->given.room.data, totals};
+        add_products(m->codes.type, p->given.tokens, p, strip);
+        write_totals(p, &panel, totals, 0, p->given.tokens);
+    }
 }
 
 static void multiply_tiles(const void *job, count first, count stop) {
@@ -219,11 +248,11 @@ static void multiply_tiles(const void *job, count first, count stop) {
 
 KERNEL(multiply, Multiply) {
     const Matrix *m = &a->matrix;
-    const bool rounds = m->codes.type >= NF4 && a->x.type != FLOAT32 && m->shared >= 16;
+    const bool rounds = m->codes.type >= NF4 && a->x.type != FLOAT32 && m->shared >= 32;
     const Product product = {*a, rounds ? MIN(m->shared, 64) : 0, 4 * (m->columns + X_PADDING)};
     const count panels = CEIL_DIV(m->rows, LANES), panel_bytes = LANES * m->columns * bits_of(m->codes.type) / 8;
     share_out(prepare_tokens, &product, a->tokens, 32768 / m->columns);
-    if (a->tokens <= FEW_TOKENS && (rounds || (m->codes.type <= FP8 && m->shared >= 16)))
+    if (a->tokens <= FEW_TOKENS && (rounds || (m->codes.type <= FP8 && m->shared >= 32)))
         share_out(multiply_panels, &product, panels, 16384 / panel_bytes);
     else
         share_out(multiply_tiles, &product, CEIL_DIV(panels, TILE_PANELS), 1);

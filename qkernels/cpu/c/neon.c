@@ -13,12 +13,13 @@ struct Dots {
     int32x4_t rows[4];
 };
 
-INLINE uint16x4_t half_of(shorts values, int half) {
-    return half ? vget_high_u16((uint16x8_t)values) : vget_low_u16((uint16x8_t)values);
+INLINE floats fused(floats a, floats b, floats c) {
+    return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
 
-INLINE floats fused(floats a, floats b, floats c) { return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
-INLINE shorts load_shorts(const void *source) { return (shorts)vcombine_u8(vld1_u8(source), vdup_n_u8(0)); }
+INLINE floats load_float16(const void *source) { return (floats)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(source))); }
+INLINE ints load_shorts(const void *source) { return (ints)vmovl_u16(vreinterpret_u16_u8(vld1_u8(source))); }
+INLINE void keep_in_memory(shorts *values) { (void)values; }
 
 INLINE ints load_bytes(const void *source) {
     uint32_t word;
@@ -26,12 +27,10 @@ INLINE ints load_bytes(const void *source) {
     return (ints)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word))));
 }
 
-INLINE shorts load_high_bytes(const void *source) {
-    return (shorts)vcombine_s16(vmovn_s32((int32x4_t)load_bytes(source)), vdup_n_s16(0)) << 8;
+INLINE floats load_fp8(const void *source, bool is_e4m3) {
+    few_shorts codes = (few_shorts)vmovn_s32((int32x4_t)load_bytes(source)) << 8;
+    return (floats)vcvt_f32_f16((float16x4_t)(is_e4m3 ? E4M3_AS_FLOAT16(codes) : codes));
 }
-
-INLINE floats from_float16(shorts values, int half) { return (floats)vcvt_f32_f16(vreinterpret_f16_u16(half_of(values, half))); }
-INLINE ints from_shorts(shorts values, int half) { return (ints)vmovl_u16(half_of(values, half)); }
 
 INLINE bytes look_up_bytes(const uint8_t table[16], bytes indices) {
     return (bytes)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);

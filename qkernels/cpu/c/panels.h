@@ -47,16 +47,17 @@ INLINE floats scales_at(const Matrix *m, const Panel *panel, count group) {
 
 INLINE floats zeros_at(const Panel *panel, count group) { return load_as(INT8, panel->zeros + group * panel->height); }
 
-// Four columns of floats, unscaled, as two pairs of columns. A vector holds a pair of each of half of the rows.
-INLINE void decode_pairs(Type type, const char *codes, count height, floats pairs[2][2]) {
-    UNROLLED for (int pair = 0; pair < 2; pair++) {
-        const char *unit = type == FP8 ? codes : codes + pair * height * unit_bytes(type);
-        shorts bits = (shorts)load(unit);
-        UNROLLED for (int half = 0; half < 2; half++)
-            pairs[pair][half] = type == FP8       ? from_float16(e4m3_in_high_bytes(pair ? bits : bits << 8), half)
-                                : type == FLOAT32 ? load(unit + half * sizeof(floats))
-                                                  : load_as(type, unit + half * sizeof(floats) / 2);
+// The first (0) or the second (1) pair of four columns of floats, unscaled. A vector has those of half of the rows.
+INLINE void decode_pair(Type type, const char *codes, count height, int pair, floats halves[2]) {
+    const char *unit = codes + pair * height * unit_bytes(type);
+    shorts as_float16;
+    if (type == FP8) {
+        as_float16 = E4M3_AS_FLOAT16((shorts)load(codes) << (8 - 8 * pair));
+        keep_in_memory(&as_float16);
+        unit = (const char *)&as_float16, type = FLOAT16;
     }
+    UNROLLED for (int half = 0; half < 2; half++)
+        halves[half] = load_as(type, unit + half * LANES * bits_of(type) / 8);
 }
 
 // NF4's levels times this, as int16: their low and their high bytes.
@@ -96,8 +97,9 @@ INLINE void decode_exactly_as(Type type, const Matrix *m, const Panel *panel, co
     for (count column = first; column < stop; column += step, tile += step) {
         const char *codes = codes_at(type, panel, column);
         floats pairs[2][2], values[8];
-        if (type <= FP8)
-            decode_pairs(type, codes, height, pairs);
+        UNROLLED for (int pair = 0; pair < 2; pair++)
+            if (type <= FP8)
+                decode_pair(type, codes, height, pair, pairs[pair]);
         if (type < FP8) {
             memcpy(tile, pairs, sizeof pairs);
             continue;

@@ -19,21 +19,22 @@ struct Dots {
 
 INLINE floats fused(floats a, floats b, floats c) { return a * b + c; }
 
-INLINE shorts load_shorts(const void *source) {
-    shorts result = {0};
-    memcpy(&result, source, 2 * LANES);
-    return result;
-}
-
+INLINE ints load_shorts(const void *source) { EACH(ints, LANES, ((const uint16_t *)source)[i]); }
 INLINE ints load_bytes(const void *source) { EACH(ints, LANES, ((const uint8_t *)source)[i]); }
-INLINE shorts load_high_bytes(const void *source) { EACH(shorts, 2 * LANES, ((const uint8_t *)source)[i % LANES] << 8); }
-INLINE ints from_shorts(shorts values, int half) { EACH(ints, LANES, (uint16_t)values[half * LANES + i]); }
+INLINE void keep_in_memory(shorts *values) { (void)values; }
 
-INLINE floats from_float16(shorts values, int half) {
-    ints bits = from_shorts(values, half), magnitude = bits & 0x7FFF, is_subnormal = magnitude < 0x400;
+INLINE floats from_float16(ints bits) {
+    ints magnitude = bits & 0x7FFF, is_subnormal = magnitude < 0x400;
     ints normal = ((magnitude << 13) + (112 << 23)) | ((magnitude >= 0x7C00) & 0x7F800000);
     ints subnormal = (ints)(__builtin_convertvector(magnitude, floats) * 0x1p-24f);
     return (floats)((is_subnormal & subnormal) | (~is_subnormal & normal) | ((bits & 0x8000) << 16));
+}
+
+INLINE floats load_float16(const void *source) { return from_float16(load_shorts(source)); }
+
+INLINE floats load_fp8(const void *source, bool is_e4m3) {
+    ints codes = load_bytes(source) << 24 >> 16;
+    return from_float16(is_e4m3 ? E4M3_AS_FLOAT16(codes) : codes);
 }
 
 INLINE bytes look_up_bytes(const uint8_t table[16], bytes indices) { EACH(bytes, 4 * LANES, table[indices[i]]); }

@@ -5,23 +5,26 @@
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef int16_t few_shorts __attribute__((vector_size(2 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 typedef int64_t longs __attribute__((vector_size(4 * LANES)));
+
+// From a code in the high byte of each short.
+#define E4M3_AS_FLOAT16(codes) (((codes) >> 1) & (int16_t)0xBF80)
 
 // For each of LANES rows, a sum of products of int16, in whatever form is quickest to add to.
 typedef struct Dots Dots;
 
 // a * b + c.
 INLINE floats fused(floats a, floats b, floats c);
-// LANES shorts, as the low half of a vector.
-INLINE shorts load_shorts(const void *source);
-// LANES bytes, without sign.
+// LANES values: float16; e4m3 as value / 256, which is what its bits mean in a float16; e5m2, which is a float16's
+// high byte; and unsigned integers.
+INLINE floats load_float16(const void *source);
+INLINE floats load_fp8(const void *source, bool is_e4m3);
+INLINE ints load_shorts(const void *source);
 INLINE ints load_bytes(const void *source);
-// LANES bytes, as the high bytes of the low half of a vector.
-INLINE shorts load_high_bytes(const void *source);
-// The low (0) or the high (1) half of the shorts: as float16, and without sign.
-INLINE floats from_float16(shorts values, int half);
-INLINE ints from_shorts(shorts values, int half);
+// For a vector that will be read in halves. Some processors convert them quicker from memory.
+INLINE void keep_in_memory(shorts *values);
 // Each index is below 16.
 INLINE bytes look_up_bytes(const uint8_t table[16], bytes indices);
 INLINE floats look_up_floats(const float table[16], ints indices);

@@ -1,0 +1,120 @@
+"""How close does the cpu backend come to the memory's bandwidth, and to llama.cpp? Each MODEL must be a Llama.
+
+All contenders are loaded at once and take turns, since a shared machine's speed drifts. Figures are medians.
+"""
+
+import itertools
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+import torch
+
+from qkernels import Matrix, WeightKind, load_backend
+from qkernels.samples import least_seconds, packed, random_weight, usual_layout
+
+from .contenders import Contender, Loaded, Qinfer, Transformers, describe_machine, in_fresh_process
+from .llama_cpp_peer import LlamaCpp, describe_llama_cpp
+from .loading import measure as measure_loading
+from .models import as_gptq, model_folder
+
+_PREFILL_TOKENS, _CONTEXTS, _DECODED_TOKENS = 512, (128, 1280), 32
+# Far more than a processor's caches hold.
+_STREAMED_BYTES = 512 << 20
+_CPU = torch.device("cpu")
+
+
+def print_matmuls(rounds: int) -> None:
+    backend, x, plain = load_backend("cpu"), torch.randn(1, 2048).bfloat16(), torch.ones(_STREAMED_BYTES // 4)
+    print("| One-token matmul | GB/s | Plain read, GB/s | Ratio |\n|---|---|---|---|")
+    kinds: tuple[WeightKind, ...] = ("dense", "fp8", "nf4", "int4", "int8")
+    for kind in kinds:
+        layout = usual_layout(kind, 8192, 2048, torch.bfloat16)
+        weight = random_weight(layout, _CPU)
+        matrices = [packed(backend, layout, weight) for _ in range(_STREAMED_BYTES // layout.nbytes)]
+
+        def multiply(matrices: Sequence[Matrix] = matrices) -> None:
+            for matrix in matrices:
+                matrix.multiply(x)
+
+        step, nbytes = backend.record(multiply), layout.nbytes * len(matrices)
+        pairs = [
+            (nbytes / least_seconds(step, _CPU), plain.nbytes / least_seconds(plain.sum, _CPU)) for _ in range(rounds)
+        ]
+        own, limit = (statistics.median(each) / 1e9 for each in zip(*pairs, strict=True))
+        print(f"| {kind} | {own:.1f} | {limit:.1f} | {own / limit:.2f} |", flush=True)
+
+
+def _speeds(loaded: dict[str, Loaded], slow: str, rounds: int) -> dict[str, list[float]]:
+    """Tokens a second: in prefill, and in decode at each context. The slow contender only decodes a little."""
+    speeds, firsts = defaultdict[tuple[str, int], list[float]](list), itertools.count(1)
+    for column, context in enumerate([_PREFILL_TOKENS, *_CONTEXTS]):
+        for _, (label, own) in itertools.product(range(rounds if column else min(rounds, 3)), loaded.items()):
+            if label == slow and column != 1:
+                continue
+            # A prompt that begins otherwise is not found in the cache.
+            prompt, began = [0 if column else next(firsts), *range(context - 1)], time.perf_counter()
+            times = (
+                own.generate(prompt[:8], 3)
+                if label == slow
+                else own.generate(prompt, 1 + _DECODED_TOKENS * bool(column))
+            )
+            speeds[label, column].append(
+                (len(times) - 1) / (times[-1] - times[0]) if column else context / (times[0] - began)
+            )
+    return {label: [statistics.median(speeds[label, column] or [0]) for column in range(3)] for label in loaded}
+
+
+def print_speeds(folder: Path, rounds: int) -> None:
+    q4, q8, bitsandbytes = LlamaCpp("Q4_0"), LlamaCpp("Q8_0"), Transformers(nf4=True)
+    nf4, integers, fp8 = (Qinfer(quant, quantize_head=True) for quant in ("nf4", "gptq", "fp8"))
+    two_ranks = Qinfer("nf4", 2, quantize_head=True)
+    pairs: list[tuple[Contender, Contender]] = [
+        (nf4, q4),
+        (integers, q4),
+        (fp8, q8),
+        (nf4, bitsandbytes),
+        (two_ranks, nf4),
+    ]
+    with ExitStack() as stack:
+        loaded, gptq_folder = {}, stack.enter_context(as_gptq(folder))
+        for each in (q4, q8, bitsandbytes, nf4, integers, fp8, two_ranks):
+            each.import_libraries()
+            own_folder = gptq_folder if each is integers else folder
+            loaded[each.label] = stack.enter_context(each.load(own_folder, max(_CONTEXTS) + 2 * _DECODED_TOKENS))
+            loaded[each.label].generate([1, 2], 2)
+        speeds = _speeds(loaded, bitsandbytes.label, rounds)
+
+    sizes = {label: sum(own.weight_bytes) for label, own in loaded.items()}
+    print(f"\n| Tokens/s | MB | Prefill | Decode at {_CONTEXTS[0]} | At {_CONTEXTS[1]} |\n" + "|---" * 5 + "|")
+    for label, own in speeds.items():
+        print(f"| {label} | {sizes[label] / 1e6:.0f} | {' | '.join(f'{each:.1f}' if each else '' for each in own)} |")
+    print(f"\n| Ratio | Over | Prefill | Decode | In bytes read | At {_CONTEXTS[1]} |\n" + "|---" * 6 + "|")
+    for one, other in ((one.label, other.label) for one, other in pairs):
+        prefill, decode, late = (
+            own / peer if peer else 0 for own, peer in zip(speeds[one], speeds[other], strict=True)
+        )
+        ratios = (prefill, decode, decode * sizes[one] / sizes[other], late)
+        print(f"| {one} | {other} | {' | '.join(f'{each:.2f}' if each else '' for each in ratios)} |")
+    ours, theirs = (in_fresh_process(measure_loading, each, folder).seconds for each in (nf4, bitsandbytes))
+    print(f"\nLoading as NF4: {ours:.1f} s; {bitsandbytes.label} takes {theirs / ours:.1f} times as long.", flush=True)
+
+
+@click.command(help=__doc__)
+@click.argument("models", nargs=-1)
+@click.option("--rounds", default=7, show_default=True, help="Turns for each contender; at most 3 of them in prefill.")
+def main(models: tuple[str, ...], rounds: int) -> None:
+    print(describe_machine(), *[describe_llama_cpp()] if models else [], "", sep="\n")
+    print_matmuls(rounds)
+    for model in models:
+        print(f"\n{model}", flush=True)
+        with model_folder(model) as folder:
+            print_speeds(folder, rounds)
+
+
+if __name__ == "__main__":
+    main()
