@@ -11,7 +11,7 @@
 
 #define VARIANT(name) name##_avx2
 #define LANES 8
-#define FLOAT_TOKENS 6
+#define FLOAT_TOKENS 5
 #define INTEGER_TOKENS 5
 #include "vectors.h"
 

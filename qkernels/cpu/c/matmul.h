@@ -13,7 +13,7 @@
 #define LARGEST_INTEGER 16383.0f
 // Rows of x lie this much further apart than they must, or they would all compete for the same sets of the cache.
 #define X_PADDING 32
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 1280
 
 typedef struct {
     Matrix matrix;
@@ -64,100 +64,105 @@ INLINE void prefetch(const char *codes, count bytes) {
         __builtin_prefetch(codes + PREFETCH_BYTES + line);
 }
 
-// Work for one call: add to totals[tokens] the products with these columns of a panel. `codes` are those of the first
-// column, and as high as a whole panel.
+// Work for one call: add to totals[panels, tokens] the products with these columns. `codes` are those of the first
+// column, and as high as a whole panel. A lone token takes two panels at once, since memory serves two streams quicker.
 typedef struct {
-    const Panel *panel;
+    const Panel *panels;
     const char *codes;
     count first, stop;
     const char *x;
     floats *totals;
+    count second_codes;  // how many bytes further those of a second panel lie, if there is one
 } Strip;
 
-INLINE void add_float_products(Type type, int tokens, const Product *p, Strip s) {
+INLINE void add_float_products(Type type, int panels, int tokens, const Product *p, Strip s) {
     const Matrix *m = &p->given.matrix;
     const count run = type == FP8 ? m->shared : s.stop, x_stride = p->x_stride;
     // One token alone would wait for each multiply-add before the next.
-    const int chains = tokens == 1 ? 4 : 1;
+    const int chains = tokens == 1 ? 2 : 1;
     for (count start = s.first; start < s.stop; start += run) {
         floats sums[FLOAT_TOKENS][2];
-        UNROLLED for (int t = 0; t < tokens * chains; t++)
-            sums[t][0] = sums[t][1] = (floats){0};
+        UNROLLED for (int i = 0; i < panels * tokens * chains; i++)
+            sums[i][0] = sums[i][1] = (floats){0};
         const char *x = s.x + start * sizeof(float), *x_stop = s.x + MIN(start + run, s.stop) * sizeof(float);
-        for (; x < x_stop; x += 8 * sizeof(float), s.codes += LANES * bits_of(type)) {
-            if (tokens <= 4)
-                prefetch(s.codes, LANES * bits_of(type));
-            UNROLLED for (int pair = 0; pair < 4; pair++) {
+        for (; x < x_stop; x += 8 * sizeof(float), s.codes += LANES * bits_of(type))
+            UNROLLED for (int step = 0; step < 4 * panels; step++) {
+                const int pair = step / panels, panel = step % panels;
+                const char *codes = s.codes + panel * s.second_codes;
                 floats halves[2];
-                decode_pair(type, s.codes + pair / 2 * LANES * bits_of(type) / 2, LANES, pair % 2, halves);
+                if (tokens <= 4 && pair == 0)
+                    prefetch(codes, LANES * bits_of(type));
+                decode_pair(type, codes + pair / 2 * LANES * bits_of(type) / 2, LANES, pair % 2, halves);
                 UNROLLED for (int t = 0; t < tokens; t++) {
                     floats inputs = pair_everywhere((const float *)(x + t * x_stride) + 2 * pair);
-                    floats *own = sums[t + pair % chains];
+                    floats *own = sums[(panel + t) * chains + pair % chains];
                     own[0] = fused(halves[0], inputs, own[0]);
                     own[1] = fused(halves[1], inputs, own[1]);
                 }
             }
-        }
-        floats scales = type == FP8 ? scales_at(m, s.panel, group_of(m, start)) * E4M3_FACTOR : everywhere(1);
-        UNROLLED for (int t = 0; t < tokens; t++) {
-            UNROLLED for (int chain = 1; chain < chains; chain++)
-                sums[0][0] += sums[chain][0], sums[0][1] += sums[chain][1];
-            s.totals[t] += add_pairs(sums[t][0], sums[t][1]) * scales;
+        UNROLLED for (int i = 0; i < panels * tokens * chains; i++) {
+            floats total = add_pairs(sums[i][0], sums[i][1]);
+            if (type == FP8)
+                total *= scales_at(m, &s.panels[i / chains % panels], group_of(m, start)) * E4M3_FACTOR;
+            s.totals[i / chains] += total;
         }
     }
 }
 
-INLINE void add_32_columns(Type type, int tokens, Dots *dots, const char *codes, const char *x, count x_stride) {
-    if (type != WIDENED)
-        prefetch(codes, 4 * LANES * bits_of(type));
-    UNROLLED for (int four = 0; four < 8; four++) {
+INLINE void add_32_columns(Type type, int panels, int tokens, Dots *dots, Strip *s, const char *x, count x_stride) {
+    UNROLLED for (int step = 0; step < 8 * panels; step++) {
+        const int four = step / panels, panel = step % panels;
+        const char *codes = s->codes + panel * s->second_codes;
         shorts halves[2];
+        if (type != WIDENED && four == 0)
+            prefetch(codes, 4 * LANES * bits_of(type));
         decode_integers(type, codes + four / 2 * LANES * bits_of(type), LANES, four % 2, halves);
-        UNROLLED for (int t = 0; t < tokens; t++)
-            dots[t] = add_dots(dots[t], halves[0], halves[1], (const int16_t *)(x + t * x_stride) + 4 * four);
+        UNROLLED for (int t = 0; t < tokens; t++) {
+            const int16_t *inputs = (const int16_t *)(x + t * x_stride) + 4 * four;
+            dots[panel + t] = add_dots(dots[panel + t], halves[0], halves[1], inputs);
+        }
     }
+    s->codes += 4 * LANES * bits_of(type);
 }
 
-INLINE void add_integer_products(Type type, int tokens, const Product *p, Strip s) {
-    // Copies, which the compiler can keep in registers.
-    const Matrix m = p->given.matrix;
-    const Panel panel = {NULL, s.panel->scales, s.panel->zeros, 0, type == WIDENED ? s.panel->height : LANES};
-    const count block = p->block, x_stride = p->x_stride, step_bytes = 4 * LANES * bits_of(type);
-    const bool has_zeros = type == WIDENED ? panel.zeros != NULL : type != NF4;
-    const char *blocks = s.x + 2 * m.columns + (block == 64 ? s.first / 64 : s.first / 32) * sizeof(Block);
-    count group = s.first ? group_of(&m, s.first) : 0, group_stop = (group + 1) * m.group_size - m.group_offset;
+INLINE void add_integer_products(Type type, int panels, int tokens, const Product *p, Strip s) {
+    const Matrix *m = &p->given.matrix;
+    const count block = p->block, x_stride = p->x_stride;
+    const bool has_zeros = type == WIDENED ? m->zeros.data != NULL : type != NF4;
+    const char *blocks = s.x + 2 * m->columns + (block == 64 ? s.first / 64 : s.first / 32) * sizeof(Block);
+    count group = s.first ? group_of(m, s.first) : 0, group_stop = (group + 1) * m->group_size - m->group_offset;
     floats totals[INTEGER_TOKENS];
-    UNROLLED for (int t = 0; t < tokens; t++)
-        totals[t] = s.totals[t];
+    UNROLLED for (int i = 0; i < panels * tokens; i++)
+        totals[i] = s.totals[i];
     for (count start = s.first; start < s.stop; start += block, blocks += sizeof(Block)) {
         Dots dots[INTEGER_TOKENS];
-        UNROLLED for (int t = 0; t < tokens; t++)
-            dots[t] = (Dots){0};
-        add_32_columns(type, tokens, dots, s.codes, s.x + 2 * start, x_stride);
-        s.codes += step_bytes;
-        if (__builtin_expect(block == 64, true)) {
-            add_32_columns(type, tokens, dots, s.codes, s.x + 2 * start + 64, x_stride);
-            s.codes += step_bytes;
-        }
-        const bool is_next_group = start == group_stop;
-        group += is_next_group, group_stop += is_next_group ? m.group_size : 0;
-        floats scales = scales_at(&m, &panel, group), zeros = has_zeros ? zeros_at(&panel, group) : (floats){0};
-        UNROLLED for (int t = 0; t < tokens; t++) {
-            const Block *own = (const Block *)(blocks + t * x_stride);
-            floats sums = to_floats(total_of(dots[t]));
-            sums = has_zeros ? fused(zeros, everywhere(own->negated_sum), sums) : sums;
-            totals[t] = fused(sums, scales * own->scale, totals[t]);
+        UNROLLED for (int i = 0; i < panels * tokens; i++)
+            dots[i] = (Dots){0};
+        add_32_columns(type, panels, tokens, dots, &s, s.x + 2 * start, x_stride);
+        if (__builtin_expect(block == 64, true))
+            add_32_columns(type, panels, tokens, dots, &s, s.x + 2 * start + 64, x_stride);
+        if (start == group_stop)
+            group++, group_stop += m->group_size;
+        UNROLLED for (int panel = 0; panel < panels; panel++) {
+            floats scales = scales_at(m, &s.panels[panel], group);
+            floats zeros = has_zeros ? zeros_at(&s.panels[panel], group) : (floats){0};
+            UNROLLED for (int t = 0; t < tokens; t++) {
+                const Block *own = (const Block *)(blocks + t * x_stride);
+                floats sums = to_floats(total_of(dots[panel + t]));
+                sums = has_zeros ? fused(zeros, everywhere(own->negated_sum), sums) : sums;
+                totals[panel + t] = fused(sums, scales * own->scale, totals[panel + t]);
+            }
         }
     }
-    UNROLLED for (int t = 0; t < tokens; t++)
-        s.totals[t] = totals[t];
+    UNROLLED for (int i = 0; i < panels * tokens; i++)
+        s.totals[i] = totals[i];
 }
 
-INLINE void add_products_as(Type type, int tokens, const Product *p, Strip s) {
+INLINE void add_products_as(Type type, int panels, int tokens, const Product *p, Strip s) {
     if (type <= FP8)
-        add_float_products(type, tokens, p, s);
+        add_float_products(type, panels, tokens, p, s);
     else
-        add_integer_products(type, tokens, p, s);
+        add_integer_products(type, panels, tokens, p, s);
 }
 
 // Each number of tokens that the registers hold at once is code of its own, so there are few.
@@ -165,11 +170,13 @@ INLINE void add_in_registers(Type type, count tokens, const Product *p, Strip s)
     const int most = type == FLOAT32 ? FLOAT_TOKENS : type == WIDENED ? INTEGER_TOKENS : 4;
     for (count taken; tokens; tokens -= taken, s.x += taken * p->x_stride, s.totals += taken)
         if (tokens >= most)
-            add_products_as(type, taken = most, p, s);
+            add_products_as(type, 1, taken = most, p, s);
         else if (tokens >= 2)
-            add_products_as(type, taken = 2, p, s);
+            add_products_as(type, 1, taken = 2, p, s);
+        else if (type != WIDENED && s.second_codes)
+            add_products_as(type, 2, taken = 1, p, s);
         else
-            add_products_as(type, taken = 1, p, s);
+            add_products_as(type, 1, taken = 1, p, s);
 }
 
 static void add_products(Type type, count tokens, const Product *p, Strip s) {
@@ -207,7 +214,7 @@ static __attribute__((noinline)) void multiply_tile_rows(const Product *p, const
         for (count t = 0; t < tokens; t += at_once)
             for (count i = 0; i < panel_count; i++) {
                 const char *x = p->given.room.data + (first_token + t) * p->x_stride;
-                Strip strip = {&panels[i], (const char *)tile[i], first, stop, x, &totals[i][t]};
+                Strip strip = {&panels[i], (const char *)tile[i], first, stop, x, &totals[i][t], 0};
                 add_products(p->block ? WIDENED : FLOAT32, MIN(at_once, tokens - t), p, strip);
             }
     }
@@ -218,17 +225,21 @@ static __attribute__((noinline)) void multiply_tile_rows(const Product *p, const
 static void multiply_panels(const void *job, count first, count stop) {
     const Product *p = job;
     const Matrix *m = &p->given.matrix;
-    for (count index = first; index < stop; index++) {
-        const Panel panel = panel_at(m, index);
-        if (panel.height < LANES) {
-            multiply_tile_rows(p, &panel, 1, 0, p->given.tokens);
-            continue;
-        }
+    const count tokens = p->given.tokens;
+    if (first == 0 && m->rows % LANES) {
+        const Panel short_panel = panel_at(m, first++);
+        multiply_tile_rows(p, &short_panel, 1, 0, tokens);
+    }
+    const count pairs = tokens == 1 ? (stop - first) / 2 : 0, apart = stop - first - pairs;
+    for (count i = 0; i < apart; i++) {
+        const Panel panels[2] = {panel_at(m, first + i), panel_at(m, first + i + (i < pairs ? apart : 0))};
         floats totals[FEW_TOKENS];
-        memset(totals, 0, p->given.tokens * sizeof(floats));
-        Strip strip = {&panel, panel.codes, 0, m->columns, p->given.room.data, totals};
-        add_products(m->codes.type, p->given.tokens, p, strip);
-        write_totals(p, &panel, totals, 0, p->given.tokens);
+        memset(totals, 0, MAX(tokens, 2) * sizeof(floats));
+        Strip strip = {panels, panels[0].codes, 0, m->columns, p->given.room.data, totals, panels[1].codes - panels[0].codes};
+        add_products(m->codes.type, tokens, p, strip);
+        write_totals(p, &panels[0], totals, 0, tokens);
+        if (i < pairs)
+            write_totals(p, &panels[1], totals + 1, 0, 1);
     }
 }
 
@@ -253,7 +264,7 @@ KERNEL(multiply, Multiply) {
     const count panels = CEIL_DIV(m->rows, LANES), panel_bytes = LANES * m->columns * bits_of(m->codes.type) / 8;
     share_out(prepare_tokens, &product, a->tokens, 32768 / m->columns);
     if (a->tokens <= FEW_TOKENS && (rounds || (m->codes.type <= FP8 && m->shared >= 32)))
-        share_out(multiply_panels, &product, panels, 16384 / panel_bytes);
+        share_out(multiply_panels, &product, panels, 2 * CEIL_DIV(16384, panel_bytes));
     else
         share_out(multiply_tiles, &product, CEIL_DIV(panels, TILE_PANELS), 1);
 }

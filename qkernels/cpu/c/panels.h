@@ -42,6 +42,8 @@ INLINE count group_of(const Matrix *m, count column) {
 INLINE floats scales_at(const Matrix *m, const Panel *panel, count group) {
     Type type = m->scales.type;
     const char *source = panel->scales + group * panel->height * (type == FLOAT32 ? 4 : 2);
+    // They are a stream too, but too slow a one for the processor to notice.
+    __builtin_prefetch(source + 512);
     return type == BFLOAT16 ? load_as(BFLOAT16, source) : type == FLOAT16 ? load_as(FLOAT16, source) : load(source);
 }
 

@@ -1,6 +1,10 @@
 // For any processor. The compiler uses what vector instructions every one of its kind has.
 #include "common.h"
 
+// Few processors need this one, and unrolled it would take most of the time of an install.
+#undef UNROLLED
+#define UNROLLED _Pragma("GCC unroll 1")
+
 #define VARIANT(name) name##_plain
 #define LANES 4
 #define FLOAT_TOKENS 5
