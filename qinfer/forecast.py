@@ -149,7 +149,8 @@ def _run_line(budget: Budget) -> str:
         if getattr(options, field) != getattr(defaults, field):
             flags[f"--{field.replace('_', '-')}"] = getattr(options, field)
     words = [word for flag, value in flags.items() if value is not None for word in (flag, _spelled(value))]
-    return shlex.join(["qinfer", "run", options.model, *words, *["--quantize-head"] * options.quantize_head])
+    switches = ["--quantize-head"] * options.quantize_head + ["--enforce-eager"] * options.enforce_eager
+    return shlex.join(["qinfer", "run", options.model, *words, *switches])
 
 
 def _spelled(value: object) -> str:

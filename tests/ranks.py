@@ -6,6 +6,7 @@ Worker processes take seconds to start. This takes none, so every format and fam
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 from qinfer.loaders import Sizer, StoredModel, find_model, read_spec
@@ -18,7 +19,7 @@ from qinfer.planning.sharding import Division
 from qinfer.worker.decoder import Decoder
 from qinfer.worker.offload import load_holding
 from qinfer.worker.scheduler import Scheduler, Sequence
-from qkernels import load_backend
+from qkernels import load_backend, why_no_cpu_backend
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -74,14 +75,17 @@ class ThreadGroup:
 def logits_of(folder, token_ids, ranks=1, backend="torch", decoded=0, dtype=torch.float32, **options):
     """Prefill in chunks, then feed the last `decoded` tokens one at a time. Returns the logits of every position."""
     spec, plans = plans_of(folder, dtype, tensor_parallel_size=ranks, **options)
-    placement, kernels, meeting = placement_on(DEVICE, ranks, backend, dtype), load_backend(backend), Meeting(ranks)
+    if backend == "cpu" and (reason := why_no_cpu_backend()):
+        pytest.skip(reason)
+    device = torch.device("cpu") if backend == "cpu" else DEVICE
+    placement, kernels, meeting = placement_on(device, ranks, backend, dtype), load_backend(backend), Meeting(ranks)
     limits = Limits({window: pages_for(len(token_ids), window) for window in spec.windows}, 37, 1)
 
     def run(rank):
         plan = plans[rank]
-        holding = load_holding(plan, kernels, DEVICE, lambda done: None)
+        holding = load_holding(plan, kernels, device, lambda done: None)
         assert (holding.device_bytes, holding.host_bytes) == (plan.weight_bytes, plan.offload.host_bytes)
-        caches = plan.empty_caches(limits.pages, DEVICE)
+        caches = plan.empty_caches(limits.pages, device)
         assert sum(cache.nbytes for cache in caches.values()) == plan.cache_bytes(limits.pages)
         decoder = Decoder(Load.for_each(placement, plans)[rank], holding, caches, kernels, ThreadGroup(meeting, rank))
         scheduler = Scheduler(limits, spec.ropes)

@@ -54,10 +54,16 @@ def test_heavy_imports_are_lazy(module, unwanted):
     assert not unwanted & set(json.loads(imported))
 
 
-def test_the_installed_package_runs_beside_an_applications_own_modules(tiny, tmp_path):
-    source, site, application = tmp_path / "source", tmp_path / "site", tmp_path / "application"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "*venv*"))
+def installed(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    made = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "*venv*", "*.so")
+    shutil.copytree(ROOT, source, ignore=made)
     python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, source, cwd=tmp_path)
+    return source, site
+
+
+def test_the_installed_package_runs_beside_an_applications_own_modules(tiny, tmp_path):
+    (source, site), application = installed(tmp_path), tmp_path / "application"
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "qinfer", "qkernels"}
     assert len(list(site.glob("q*/**/*.py"))) == sum(len(list((ROOT / each).rglob("*.py"))) for each in LAYERS[1:])
 
@@ -68,4 +74,12 @@ def test_the_installed_package_runs_beside_an_applications_own_modules(tiny, tmp
     printed = python("main.py", tiny("llama"), cwd=application, path=site)
     assert printed.split() == ["3", "application", "application", str(site / "qinfer" / "__init__.py")]
     # In its own folder the checkout shadows the installed package.
-    assert python("cli.py", "run", tiny("llama"), "-p", "Hi", "--max-tokens", 2, cwd=source, path=site)
+    run = ("cli.py", "run", tiny("llama"), "-p", "Hi", "--max-tokens", 2, "--json", "--device", "cpu")
+    assert json.loads(python(*run, cwd=source, path=site))["backend"] == ("cpu" if shutil.which("cc") else "torch")
+
+
+def test_with_no_compiler_the_install_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    _, site = installed(tmp_path)
+    assert (site / "qkernels/cpu/library.py").exists()
+    assert not list(site.rglob("*.so"))

@@ -34,13 +34,14 @@ def test_every_family_has_a_tiny_model():
     [
         (1, "torch", None, 30),
         (2, "torch", "fp8", 3),
-        (3, "torch", None, 30),
+        (3, "cpu", None, 30),
+        (1, "cpu", "nf4", 30),
         (7, "torch", "nf4", 3),
         (2, "triton", "nf4", 2),
     ],
 )
 def test_logits_are_those_of_transformers(tiny, name, ranks, backend, quantization, decoded):
-    prompt = prompt_ids(tiny(name), 130 if backend == "torch" else 60)  # long enough to leave every window
+    prompt = prompt_ids(tiny(name), 60 if backend == "triton" else 130)  # long enough to leave every window
     logits = logits_of(tiny(name), prompt, ranks, backend, decoded, quantization=quantization)
     assert relative_error(logits, oracle_logits(oracle(tiny(name), quantization), prompt)) < TOLERANCE
 
@@ -78,7 +79,7 @@ def test_settings_that_change_the_maths(tiny, tmp_path, name, changes):
     assert relative_error(oracle_logits(oracle(tiny(name)), prompt), expected) > 10 * TOLERANCE
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", ["torch", "triton", "cpu"])
 @pytest.mark.parametrize("name", ["gemma2", "gemma3"])
 @pytest.mark.parametrize("quantization", [None, "fp8"])
 def test_gemmas_activations_may_outgrow_float16(tiny, tmp_path, name, backend, quantization):
@@ -96,6 +97,14 @@ def test_gemmas_activations_may_outgrow_float16(tiny, tmp_path, name, backend, q
     assert not oracle_logits(model.half(), prompt).isfinite().all()
 
 
+def test_the_padding_of_a_replayed_step_changes_nothing(tiny, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("qkernels.triton.backend.TritonBackend.replayed_sizes", (4,))
+    prompt = prompt_ids(tiny("mixtral"), 6)
+    logits = logits_of(tiny("mixtral"), prompt, 1, "triton", decoded=3)
+    assert relative_error(logits, oracle_logits(oracle(tiny("mixtral")), prompt)) < TOLERANCE
+
+
 def test_gemmas_values_are_clamped_to_float16(tiny, tmp_path):
     def enlarge(tensors):
         tensors["model.layers.0.self_attn.v_proj.weight"] *= 3e4
@@ -104,7 +113,7 @@ def test_gemmas_values_are_clamped_to_float16(tiny, tmp_path):
     assert logits_of(folder, [1, 5, 9], dtype=torch.float16).isfinite().all()
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", ["torch", "triton", "cpu"])
 @pytest.mark.parametrize("cache", ["fp8", "fp8_e5m2"])
 @pytest.mark.parametrize("outlier", [600, 6e4])  # beyond e4m3's largest number, and beyond e5m2's
 def test_keys_with_outlier_channels_survive_an_fp8_cache(tiny, tmp_path, backend, cache, outlier):

@@ -41,7 +41,7 @@ def assert_matches(quantized, decoded, counts=(1, 3), backend="torch"):
 def test_checkpoints_of_the_real_tools_give_their_logits_and_stay_packed(shared, name):
     folder = shared / "checkpoints" / name
     expected = load_file(folder / "expected.safetensors")
-    for ranks, backend in [(1, "torch"), (2, "torch"), (3, "torch"), (5, "torch"), (2, "triton")]:
+    for ranks, backend in [(1, "torch"), (2, "torch"), (3, "cpu"), (5, "torch"), (1, "cpu"), (2, "triton")]:
         logits = logits_of(folder, expected["input_ids"].tolist(), ranks, backend, decoded=1)
         assert relative_error(logits, expected["logits"]) < TOLERANCE, (ranks, backend)
     [plan] = plans_of(folder, torch.float16)[1]

@@ -16,15 +16,15 @@ TOLERANCE = 1e-4
 @pytest.mark.parametrize(
     ("name", "ranks", "quantization", "backend"),
     [
-        ("llama", 1, None, "torch"),
+        ("llama", 1, None, "auto"),
         ("llama", 4, None, "torch"),
-        ("llama", 5, "nf4", "torch"),
+        ("llama", 5, "nf4", "auto"),
         pytest.param("llama", 2, "fp8", "triton", marks=pytest.mark.slow),
         ("llama-ragged", 4, "nf4", "torch"),
-        ("phi3", 3, None, "torch"),
+        ("phi3", 3, None, "auto"),
         ("gemma2", 2, "nf4", "triton"),
-        ("gemma3", 2, None, "torch"),
-        ("qwen3_moe", 3, "fp8", "torch"),
+        ("gemma3", 2, None, "auto"),
+        ("qwen3_moe", 3, "fp8", "auto"),
     ],
 )
 def test_prefill_and_decode_match_transformers(tiny, name, ranks, quantization, backend):
@@ -43,7 +43,7 @@ def test_prefill_and_decode_match_transformers(tiny, name, ranks, quantization, 
         assert [each.outputs[0].token_ids for each in outputs] == [oracle_greedy(expected, each, 7) for each in prompts]
 
 
-@pytest.mark.parametrize(("name", "backend"), [("llama", "triton"), ("llama-ragged", "torch")])
+@pytest.mark.parametrize(("name", "backend"), [("llama", "triton"), ("llama-ragged", "auto")])
 def test_a_quantized_head_is_fp8(tiny, name, backend):
     prompt = prompt_ids(tiny(name), 20)
     with LLM(tiny(name), quantize_head=True, tensor_parallel_size=2, dtype="float32", backend=backend) as llm:
@@ -56,7 +56,7 @@ def test_an_fp8_cache_rounds_keys_and_values_and_nothing_else(tiny, cache, caplo
     prompt = prompt_ids(tiny("llama"), 40)
     expected = oracle_logits(round_cache(oracle(tiny("llama")), cache), prompt)
     rounding_error = relative_error(expected, oracle_logits(oracle(tiny("llama")), prompt))
-    for backend in ("torch", "triton"):
+    for backend in ("auto", "triton"):
         with LLM(tiny("llama"), kv_cache_dtype=cache, tensor_parallel_size=2, dtype="float32", backend=backend) as llm:
             # A last-bit difference in a key can flip its FP8 code, so the limit is looser than for a plain cache.
             assert relative_error(llm.logits(prompt), expected) < rounding_error / 10
@@ -65,7 +65,7 @@ def test_an_fp8_cache_rounds_keys_and_values_and_nothing_else(tiny, cache, caplo
 
 
 @pytest.mark.parametrize(
-    ("name", "backend", "dtype", "most_error"), [("llama", "torch", "auto", 0.04), ("phi3", "triton", "half", 0.005)]
+    ("name", "backend", "dtype", "most_error"), [("llama", "auto", "auto", 0.04), ("phi3", "triton", "half", 0.005)]
 )
 def test_16_bit_types_stay_near_float32(tiny, name, backend, dtype, most_error):
     prompt = prompt_ids(tiny(name), 30)

@@ -5,11 +5,59 @@ from torch.utils._pytree import tree_leaves
 
 from qkernels import CpuBackend, instruction_sets, load_backend, why_no_cpu_backend
 from qkernels.cpu.library import Library
+from tests.qkernels.emulation import TOOLS, EmulatedLibrary
 from tests.qkernels.ptx import evaluate
 from tests.ranks import DEVICE
 
-INSTRUCTION_SETS = [] if why_no_cpu_backend() or DEVICE.type != "cpu" else instruction_sets()
+NATIVE = [] if why_no_cpu_backend() else instruction_sets()
+EMULATED = [pytest.param(name, marks=pytest.mark.slow) for name in TOOLS if name not in NATIVE]
+# No card is given these, or they take the same tiles and the same code as a pair that is left in.
+REPEATS = {
+    ("triton", torch.bfloat16),
+    ("triton-as-sm75", torch.bfloat16),
+    ("triton-as-sm75", torch.float32),
+    ("triton-as-sm86", torch.float32),
+}
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        settings = item.callspec.params if hasattr(item, "callspec") else {}
+        if (
+            "tests/qkernels" in item.nodeid
+            and (settings.get("backend"), settings.get("dtype")) in REPEATS
+            and DEVICE.type == "cpu"
+        ):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    """libraries("neon") runs those kernels, by emulation if it must."""
+    if reason := why_no_cpu_backend():
+        pytest.skip(reason)
+    emulated = {}
+
+    def library_for(name):
+        if name not in (*NATIVE, *emulated):
+            emulated[name] = EmulatedLibrary(name, tmp_path_factory.mktemp(name))
+        return emulated.get(name) or Library(name)
+
+    yield library_for
+    for each in emulated.values():
+        each.process.communicate()
+
+
+@pytest.fixture(params=[*NATIVE, *EMULATED])
+def library(request, libraries):
+    return libraries(request.param)
+
+
+@pytest.fixture
+def cpu_backend(libraries):
+    return CpuBackend()
 
 
 @pytest.fixture(params=list(TOLERANCES), ids=str)
@@ -19,13 +67,15 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=["torch", "triton", "triton-as-sm75", "triton-as-sm86", *INSTRUCTION_SETS])
+@pytest.fixture(params=["torch", "triton", "triton-as-sm75", "triton-as-sm86", *NATIVE, *EMULATED])
 def backend(request, monkeypatch):
     """The "-as-" variants interpret the very tiles and PTX that those cards are given."""
     if request.param == "torch":
         return load_backend("torch")
-    if request.param in INSTRUCTION_SETS:
-        return CpuBackend(Library(request.param))
+    if not request.param.startswith("triton"):
+        if DEVICE.type != "cpu":
+            pytest.skip("the tensors are on the GPU; hide it with CUDA_VISIBLE_DEVICES=")
+        return CpuBackend(request.getfixturevalue("libraries")(request.param))
     pytest.importorskip("triton")
     from qkernels.triton import attention, bank, elementwise, launch, rotate_and_cache, tiled_matrix
 

@@ -31,7 +31,7 @@ def poisoned_cache(kind, kv_heads, head_dim, dtype, pages):
     cache = CacheLayout(kind, kv_heads, head_dim, dtype).empty(pages, DEVICE)
     for tensor in (cache.keys, cache.values, cache.key_scales, cache.value_scales):
         if tensor is not None:
-            tensor[-20:] = 0x7E if tensor.dtype == torch.uint8 else torch.nan
+            tensor[-26:] = 0x7E if tensor.dtype == torch.uint8 else torch.nan
     return cache
 
 
@@ -47,13 +47,13 @@ def textbook_attention(queries, keys, values, shape):
     return result
 
 
-def attention_error(backend, kind, dtype, heads, head_dim, shape, pages=20, longest=70):
+def attention_error(backend, kind, dtype, heads, head_dim, shape, pages=26, longest=70):
     """Two sequences decode, one prefills behind its history and one from the start, on scattered pages."""
     torch.manual_seed(0)
     lengths, counts = [longest, 1, 41, 7], [1, 1, 19, 7]
     kv_heads = (heads - 1 + shape.head_offset) // shape.group_size + 1
     cache = poisoned_cache(kind, kv_heads, head_dim, dtype, pages)
-    table = (pages - 1 - torch.randperm(20)).split([14, 1, 3, 2])
+    table = (pages - 1 - torch.randperm(26)).split([20, 1, 3, 2])
     queries = torch.randn(sum(counts), heads, head_dim).to(dtype)
     expected = []
     for own_pages, length, own_queries in zip(table, lengths, queries.split(counts), strict=True):
@@ -68,7 +68,7 @@ def attention_error(backend, kind, dtype, heads, head_dim, shape, pages=20, long
         starts,
         indices(lengths),
         indices(torch.cat(table).tolist()),
-        indices([0, 14, 15, 18]),
+        indices([0, 20, 21, 24]),
         2,
         max(counts),
     )
@@ -92,10 +92,11 @@ def test_attention_takes_any_heads_and_window(backend, heads, head_dim, group_si
     assert attention_error(backend, "fp8", torch.float32, heads, head_dim, shape) < 1e-5
 
 
-@pytest.mark.parametrize("window", [None, 150])
-def test_a_long_sequence_is_split_into_parts(backend, window):
+@pytest.mark.parametrize("window", [None, 290])
+def test_a_long_sequence_is_split_into_parts(backend, window, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
     shape = AttentionShape(group_size=2, head_offset=0, scale=0.5, window=window)
-    assert attention_error(backend, "fp8", torch.float16, 2, 32, shape, longest=220) < 2e-3
+    assert attention_error(backend, "fp8", torch.float16, 2, 32, shape, longest=310) < 2e-3
 
 
 @pytest.mark.parametrize("soft_cap", [0.05, 2.0, 50.0])
@@ -106,5 +107,5 @@ def test_scores_may_be_capped(backend, soft_cap):
 
 def test_pages_beyond_two_billion_elements_are_addressed(backend):
     # On a CPU, the pages that are never touched take no memory.
-    pages = 2**31 // (PAGE_TOKENS * 128) + 20
+    pages = 2**31 // (PAGE_TOKENS * 128) + 26
     assert attention_error(backend, "fp8", torch.float32, 1, 128, AttentionShape(1, 0, 0.1, None), pages) < 1e-5

@@ -35,7 +35,7 @@ def assert_multiplies(backend, weight, values, dtype, tokens):
         ("nf4", 131, 128, 64),
         ("nf4", 19, 81, 1),
         ("int4", 19, 192, 128),
-        ("int8", 9, 96, 32),
+        ("int8", 17, 96, 32),
     ],
 )
 def test_matmul_is_that_of_the_decoded_weight(backend, dtype, kind, rows, columns, group_size, tokens):
@@ -51,7 +51,7 @@ def test_matmul_is_that_of_the_decoded_weight(backend, dtype, kind, rows, column
 )
 def test_a_shard_may_begin_inside_a_group_of_any_size(backend, kind, group_size, tokens):
     torch.manual_seed(0)
-    weight, values = random_weight(kind, 9, 200, group_size)
+    weight, values = random_weight(kind, 17, 200, group_size)
     assert_multiplies(backend, weight.cut_columns(range(64, 256)), values[:, 64:], torch.float16, tokens)
 
 
@@ -59,7 +59,7 @@ def test_a_shard_may_begin_inside_a_group_of_any_size(backend, kind, group_size,
 @pytest.mark.parametrize("kind", ["int4", "int8"])
 def test_groups_may_be_ragged(backend, dtype, kind, tokens):
     torch.manual_seed(0)
-    weight, values = random_weight(kind, 9, 512, 32)
+    weight, values = random_weight(kind, 17, 512, 32)
     columns = torch.randperm(448)[:90].sort().values
     assert_multiplies(backend, weight.take_columns(columns).cut_columns(range(128)), values[:, columns], dtype, tokens)
 
@@ -99,9 +99,9 @@ def test_every_code_decodes_exactly_in_every_place(backend, dtype, kind):
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_a_wide_result_may_exceed_float16(backend, tokens):
     torch.manual_seed(0)
-    weight, values = random_weight("int4", 9, 128, 64)
-    dense = backend.allocate(WeightLayout("dense", 9, 128, torch.float16), DEVICE)
-    dense.write_rows(slice(0, 9), DenseWeight(values))
+    weight, values = random_weight("int4", 17, 128, 64)
+    dense = backend.allocate(WeightLayout("dense", 17, 128, torch.float16), DEVICE)
+    dense.write_rows(slice(0, 17), DenseWeight(values))
     x = (values[:tokens].sign() * 3e4).half()
     for matrix in (packed(backend, weight), dense):
         result = matrix.multiply(x.to(DEVICE), wide=True)

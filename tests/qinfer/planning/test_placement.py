@@ -9,17 +9,19 @@ from qinfer.planning.placement import place
 T4, L4, PASCAL = Gpu("T4", 15 << 30, (7, 5)), Gpu("L4", 22 << 30, (8, 9)), Gpu("P40", 24 << 30, (6, 1))
 
 
-def placed(*gpus, has_triton=True, has_compiler=True, **options):
-    return place(parse_options("model", **options), [Machine(gpus, 8, has_triton, has_compiler)], torch.bfloat16)
+def placed(*gpus, has_triton=True, has_compiler=True, lack=None, **options):
+    machine = Machine(gpus, 8, has_triton, has_compiler, why_no_cpu_backend=lack)
+    return place(parse_options("model", **options), [machine], torch.bfloat16)
 
 
 @pytest.mark.parametrize(
     ("gpus", "options", "backend", "dtype"),
     [
-        ([], {}, "torch", torch.bfloat16),
+        ([], {}, "cpu", torch.bfloat16),
         ([], {"backend": "triton"}, "triton", torch.float32),
         ([L4], {}, "triton", torch.bfloat16),
-        ([L4], {"device": "cpu"}, "torch", torch.bfloat16),
+        ([L4], {"device": "cpu"}, "cpu", torch.bfloat16),
+        ([L4], {"backend": "cpu"}, "cpu", torch.bfloat16),
         ([L4], {"has_triton": False}, "torch", torch.bfloat16),
         ([L4], {"has_compiler": False}, "torch", torch.bfloat16),
         ([L4, T4], {}, "triton", torch.bfloat16),
@@ -30,6 +32,14 @@ def placed(*gpus, has_triton=True, has_compiler=True, **options):
 def test_auto_picks_what_the_oldest_card_in_use_can_run(gpus, options, backend, dtype):
     placement = placed(*gpus, **options)
     assert (placement.backend, placement.dtype) == (backend, dtype)
+
+
+def test_without_the_c_kernels_it_says_why_it_is_slow_unless_that_was_asked_for(caplog):
+    for options in ({}, {"backend": "torch"}):
+        placement = placed(lack="it was not built", **options)
+        assert placement.backend == "torch"
+        placement.announce()
+    assert caplog.messages == ["Using the slower torch backend in the place of the cpu one: it was not built."]
 
 
 def test_ranks_share_cards_over_gloo_only_if_they_must(caplog):
@@ -47,6 +57,8 @@ def test_ranks_share_cards_over_gloo_only_if_they_must(caplog):
         ([], {"device": "cuda"}, "sees no GPU"),
         ([], {"backend": "triton", "has_triton": False}, "not installed"),
         ([], {"backend": "triton", "dtype": "bfloat16"}, "interpreter"),
+        ([], {"backend": "cpu", "lack": "it was not built"}, "it was not built"),
+        ([L4], {"backend": "cpu", "device": "cuda"}, "Leave one of them out"),
         ([T4], {"dtype": "bfloat16"}, "T4 has no bfloat16"),
     ],
 )

@@ -40,7 +40,7 @@ def assert_allocates_its_plan(plan, backend):
     assert plan.cache_bytes(pages) == sum(cache.nbytes for cache in plan.empty_caches(pages, CPU).values())
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", ["torch", "triton", "cpu"])
 @settings(max_examples=30)
 @given(
     name=st.sampled_from(list(MODELS)),
