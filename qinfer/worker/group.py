@@ -20,6 +20,8 @@ from .mailboxes import Mailboxes
 
 # Followers wait in a broadcast for as long as the model is idle. It is the parent that notices a dead rank.
 _NO_TIMEOUT = timedelta(days=3650)
+# So few rows of logits are quicker summed with zeros, in shared memory, than gathered by gloo.
+_FEW_ROWS = 2
 
 
 def file_store(path: Path) -> Store:
@@ -28,7 +30,8 @@ def file_store(path: Path) -> Store:
 
 
 class Group:
-    """Batches travel over gloo. Activations do too, through host memory, unless each rank has a GPU of its own.
+    """Batches travel over gloo. Activations do too, through host memory, unless each rank has a GPU of its own, or
+    the ranks have C kernels and share a machine.
 
     Sums are over the ranks of one pipeline stage. Between stages, a rank talks to the one in the same place.
     """
@@ -82,6 +85,9 @@ class Group:
         """For the first stage. Return its ranks' columns side by side on rank 0, and None elsewhere."""
         if self._width == 1:
             return own
+        if self._mailboxes and len(own) <= _FEW_ROWS:
+            joined = self._mailboxes.sum(F.pad(own, (sum(widths[: self._rank]), sum(widths[self._rank + 1 :]))))
+            return None if self._rank else joined
         padded = F.pad(own.to(self._wire), (0, max(widths) - own.shape[1]))
         parts = [torch.empty_like(padded) for _ in widths] if self._rank == 0 else None
         dist.gather(padded, parts, dst=0, group=self._stage)

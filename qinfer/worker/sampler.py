@@ -59,7 +59,13 @@ class Sampler:
 
 def sample(logits: Tensor, samplers: Sequence[Sampler | None]) -> Tensor:
     """Return a token for each row. It means nothing if the row has no sampler, or is not finite."""
-    tokens = logits.argmax(dim=1)
+    if logits.is_cpu:
+        # NumPy's argmax uses vectors, and PyTorch's does not.
+        tokens = torch.tensor(
+            [row.float().numpy().argmax() if each else 0 for row, each in zip(logits, samplers, strict=True)]
+        )
+    else:
+        tokens = logits.argmax(dim=1)
     others = [(row, each) for row, each in enumerate(samplers) if each and not each.takes_the_best]
     # On a CPU there are no launches to save, and one row stays in the cache.
     band_rows = 1 if logits.is_cpu else SAMPLED_ROWS

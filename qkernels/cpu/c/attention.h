@@ -3,7 +3,7 @@
 #define PAGE_VECTORS (PAGE_TOKENS / LANES)
 // A task has up to this many (token, head) pairs, which share a KV head and each page that is decoded for them.
 #define QUERY_ROWS 48
-#define SHORTEST_PART 256
+#define SHORTEST_PART 64
 
 typedef struct {
     Array result, queries;
