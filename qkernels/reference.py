@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .backend import FLOAT16_LIMIT, Activation, Norm, Rotation, Step
 from .cache import PAGE_TOKENS, AttentionShape, CacheKind, KVCache, PagedBatch
-from .dense import float_linear, is_quick_as_it_is
 from .experts import Bank, LoopedBank
 from .fp8 import decode_e4m3, decode_e5m2, encode_e4m3, encode_e5m2
 from .matrix import Matrix
@@ -43,7 +42,8 @@ class RowMajorMatrix:
     def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
         dtype = torch.float32 if wide else x.dtype
         if isinstance(self.weight, DenseWeight):
-            if dtype == x.dtype and is_quick_as_it_is(x):
+            # On most CPUs, PyTorch's 16-bit matmul takes each token on its own.
+            if dtype == x.dtype and (len(x) == 1 or dtype == torch.float32 or not x.is_cpu):
                 return F.linear(x, self.weight.values)
             if x.is_cuda and self.weight.values.numel():
                 return torch.mm(x, self.weight.values.T, out_dtype=dtype)
@@ -53,7 +53,7 @@ class RowMajorMatrix:
         band_rows = max(_DECODED_WEIGHTS // max(columns, 1), 1)
         for start in range(0, rows, band_rows):
             band = slice(start, start + band_rows)
-            result[:, band] = float_linear(x, self.weight.cut_rows(band).decode())
+            result[:, band] = F.linear(x, self.weight.cut_rows(band).decode())
         return result
 
 

@@ -21,7 +21,8 @@ typedef struct {
 INLINE count padded_features(const Cache *cache) { return CEIL_DIV(cache->head_dim, 4 * LANES) * 4 * LANES; }
 
 // Decode the slots from `first` to `stop` of a page's head. The others hold garbage, and become zeros.
-static void read_page(const Cache *cache, Array stored, Array scales, count entry, count first, count stop, float *page, float factors[PAGE_TOKENS]) {
+static void read_page(const Cache *cache, Array stored, Array scales, count entry, count first, count stop, float *page,
+                      float factors[PAGE_TOKENS]) {
     const count width = padded_features(cache), head_dim = cache->head_dim;
     if (stop - first < PAGE_TOKENS || width != head_dim)
         memset(page, 0, PAGE_TOKENS * width * sizeof(float));
@@ -40,7 +41,7 @@ INLINE floats dot_with_keys(const float *query, const float *keys, count width) 
     floats sums[LANES] = {0};
     for (count i = 0; i < width; i += LANES) {
         floats own = load(query + i);
-        UNROLLED for (int key = 0; key < LANES; key++)
+    UNROLLED for (int key = 0; key < LANES; key++)
             sums[key] = fused(own, load(keys + key * width + i), sums[key]);
     }
     UNROLLED for (int left = LANES / 2; left > 0; left /= 2)

@@ -52,7 +52,8 @@ static void gate_pieces(const void *job, count first, count stop) {
     const Gate *a = job;
     const count pieces = CEIL_DIV(a->width, GATE_COLUMNS);
     for (count piece = first; piece < stop; piece++) {
-        const count token = piece / pieces, column = piece % pieces * GATE_COLUMNS, length = MIN(GATE_COLUMNS, a->width - column);
+        const count token = piece / pieces, column = piece % pieces * GATE_COLUMNS,
+                    length = MIN(GATE_COLUMNS, a->width - column);
         float gates[GATE_COLUMNS], ups[GATE_COLUMNS];
         read_floats(gates, a->gate_up, 2 * token * a->width + column, length);
         read_floats(ups, a->gate_up, (2 * token + 1) * a->width + column, length);

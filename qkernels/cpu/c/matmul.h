@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
     Multiply given;
-    count block;  // of columns that share a scale of x; 0 for float32
+    count block;     // of columns that share a scale of x; 0 for float32
     count x_stride;  // in bytes
 } Product;
 

@@ -51,7 +51,8 @@ INLINE shorts join_bytes(bytes low, bytes high, int half) {
 
 INLINE Dots add_dots(Dots dots, shorts first, shorts second, const int16_t x[4]) {
     ints even = (ints)first, odd = (ints)second;
-    return (Dots){dots.sums + (even << 16 >> 16) * x[0] + (odd << 16 >> 16) * x[1] + (even >> 16) * x[2] + (odd >> 16) * x[3]};
+    return (Dots){dots.sums + (even << 16 >> 16) * x[0] + (odd << 16 >> 16) * x[1] + (even >> 16) * x[2] +
+                  (odd >> 16) * x[3]};
 }
 
 INLINE ints total_of(Dots dots) { return dots.sums; }

@@ -27,9 +27,10 @@ static void encode_nf4_blocks(const void *job, count first, count stop) {
         const float largest = ((float *)a->scales.data)[block] = largest_magnitude(x, NF4_BLOCK);
         const float factor = 1 / MAX(largest, 1e-38f);
         for (count i = 0; i < NF4_BLOCK; i += 2 * LANES) {
-            floats even = evens(load(x + i), load(x + i + LANES)) * factor, odd = odds(load(x + i), load(x + i + LANES)) * factor;
+            floats even = evens(load(x + i), load(x + i + LANES)) * factor,
+                   odd = odds(load(x + i), load(x + i + LANES)) * factor;
             ints high = {0}, low = {0};
-            UNROLLED for (int level = 0; level < 15; level++) {
+    UNROLLED for (int level = 0; level < 15; level++) {
                 const float midpoint = (NF4_LEVELS[level] + NF4_LEVELS[level + 1]) / 2;
                 high -= even > midpoint, low -= odd > midpoint;
             }

@@ -29,7 +29,8 @@ static void rotate_tokens(const void *job, count first, count stop) {
         read_floats(x, a->qkv, row * head_dim, head_dim);
         if (!is_value && a->query_norm.data)
             normalize(x, (const float *)(is_query ? a->query_norm : a->key_norm).data, head_dim, a->eps);
-        const float *cos = (float *)element(a->cos, token * a->turned), *sin = (float *)element(a->sin, token * a->turned);
+        const float *cos = (float *)element(a->cos, token * a->turned),
+                    *sin = (float *)element(a->sin, token * a->turned);
         for (count i = 0; i < a->turned && !is_value; i++) {
             float one = x[i], other = x[i + a->turned];
             x[i] = one * cos[i] - other * sin[i];
