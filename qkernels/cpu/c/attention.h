@@ -54,8 +54,10 @@ INLINE void add_values(float *sums, const float weights[PAGE_TOKENS], const floa
     for (count i = 0; i < width; i += 4 * LANES) {
         floats own[2][4] = {0};
         UNROLLED for (int slot = 0; slot < PAGE_TOKENS; slot++)
-            UNROLLED for (int j = 0; j < 4; j++)
-                own[slot % 2][j] = fused(everywhere(weights[slot]), load(values + slot * width + i + j * LANES), own[slot % 2][j]);
+            UNROLLED for (int j = 0; j < 4; j++) {
+                floats value = load(values + slot * width + i + j * LANES);
+                own[slot % 2][j] = fused(everywhere(weights[slot]), value, own[slot % 2][j]);
+            }
         UNROLLED for (int j = 0; j < 4; j++)
             store(sums + i + j * LANES, load(sums + i + j * LANES) + own[0][j] + own[1][j]);
     }
@@ -77,10 +79,12 @@ typedef struct {
 INLINE void attend_to_page(Row *row, const float *query, float *sums, const Page *page, float cap) {
     floats scores[PAGE_VECTORS], peaks = everywhere(row->peak);
     UNROLLED for (int i = 0; i < PAGE_VECTORS; i++) {
-        floats own = dot_with_keys(query, page->keys + i * LANES * page->width, page->width) * load(page->key_factors + i * LANES);
+        floats own = dot_with_keys(query, page->keys + i * LANES * page->width, page->width);
+        own *= load(page->key_factors + i * LANES);
         own = cap ? (2 * sigmoid(own * (2 / cap)) - 1) * cap : own;
         ints positions = lane_numbers() + (int32_t)(page->position + i * LANES);
-        scores[i] = choose((positions >= (int32_t)row->first_seen) & (positions <= (int32_t)row->position), own, everywhere(-INFINITY));
+        ints is_seen = (positions >= (int32_t)row->first_seen) & (positions <= (int32_t)row->position);
+        scores[i] = choose(is_seen, own, everywhere(-INFINITY));
         peaks = choose(scores[i] > peaks, scores[i], peaks);
     }
     const float peak = largest_of(peaks);
@@ -111,7 +115,8 @@ static void attend_rows(const Attend *a, count sequence, count first_row, count 
 
     Row rows[QUERY_ROWS];
     floats room[2 * (most_rows + PAGE_TOKENS) * width / LANES];
-    float *queries = (float *)room, *sums = queries + most_rows * width, *keys = sums + most_rows * width, *values = keys + PAGE_TOKENS * width;
+    float *queries = (float *)room, *sums = queries + most_rows * width;
+    float *keys = sums + most_rows * width, *values = keys + PAGE_TOKENS * width;
     memset(queries, 0, 2 * most_rows * width * sizeof(float));
     count row_count = 0;
     for (count row = first_row; row < first_row + most_rows; row++) {
@@ -140,8 +145,10 @@ static void attend_rows(const Attend *a, count sequence, count first_row, count 
         if (at + 1 < stop_page) {
             // The next page may lie anywhere, so the processor cannot guess it.
             const count next = (pages[at + 1] * cache->kv_heads + kv_head) * PAGE_TOKENS * head_dim;
-            for (count i = 0; i < PAGE_TOKENS * head_dim; i += 512 / bits_of(cache->keys.type))
-                __builtin_prefetch(element(cache->keys, next + i)), __builtin_prefetch(element(cache->values, next + i));
+            for (count i = 0; i < PAGE_TOKENS * head_dim; i += 512 / bits_of(cache->keys.type)) {
+                __builtin_prefetch(element(cache->keys, next + i));
+                __builtin_prefetch(element(cache->values, next + i));
+            }
         }
         for (count i = 0; i < row_count; i++)
             attend_to_page(&rows[i], queries + i * width, sums + i * width, &page, a->soft_cap * LOG2_E);
@@ -166,8 +173,9 @@ static void attend_tasks(const void *job, count first, count stop) {
     const Attend *a = job;
     const count blocks = CEIL_DIV(a->longest_query * a->group_size, QUERY_ROWS);
     for (count task = first; task < stop; task++) {
-        count rest = task / blocks / a->parts, block = blocks - 1 - task % blocks;
-        attend_rows(a, a->first_sequence + rest / a->cache.kv_heads, block * QUERY_ROWS, rest % a->cache.kv_heads, task / blocks % a->parts);
+        const count block = blocks - 1 - task % blocks, part = task / blocks % a->parts;
+        const count head = task / blocks / a->parts, kv_heads = a->cache.kv_heads;
+        attend_rows(a, a->first_sequence + head / kv_heads, block * QUERY_ROWS, head % kv_heads, part);
     }
 }
 

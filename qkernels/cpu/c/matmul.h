@@ -193,12 +193,15 @@ static void add_products(Type type, count tokens, const Product *p, Strip s) {
 }
 
 static void write_totals(const Product *p, const Panel *panel, const floats *totals, count first_token, count tokens) {
-    for (count t = 0; t < tokens; t++)
-        write_floats(p->given.result, (first_token + t) * p->given.matrix.rows + panel->first_row, (const float *)&totals[t], panel->height);
+    for (count t = 0; t < tokens; t++) {
+        const count place = (first_token + t) * p->given.matrix.rows + panel->first_row;
+        write_floats(p->given.result, place, (const float *)&totals[t], panel->height);
+    }
 }
 
 // The tile stays in the second-level cache, and the rows of x that meet all its panels in the first.
-static __attribute__((noinline)) void multiply_tile_rows(const Product *p, const Panel *panels, count panel_count, count first_token, count tokens) {
+static void multiply_tile_rows(const Product *p, const Panel *panels, count panel_count, count first_token,
+                               count tokens) {
     const Matrix *m = &p->given.matrix;
     const count at_once = p->block ? INTEGER_TOKENS : FLOAT_TOKENS;
     floats tile[TILE_PANELS][TILE_COLUMNS], totals[TILE_PANELS][TILE_TOKENS];
@@ -235,7 +238,8 @@ static void multiply_panels(const void *job, count first, count stop) {
         const Panel panels[2] = {panel_at(m, first + i), panel_at(m, first + i + (i < pairs ? apart : 0))};
         floats totals[FEW_TOKENS];
         memset(totals, 0, MAX(tokens, 2) * sizeof(floats));
-        Strip strip = {panels, panels[0].codes, 0, m->columns, p->given.room.data, totals, panels[1].codes - panels[0].codes};
+        const char *codes = panels[0].codes;
+        Strip strip = {panels, codes, 0, m->columns, p->given.room.data, totals, panels[1].codes - codes};
         add_products(m->codes.type, tokens, p, strip);
         write_totals(p, &panels[0], totals, 0, tokens);
         if (i < pairs)

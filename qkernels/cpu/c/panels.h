@@ -218,8 +218,10 @@ static void read_some_rows(const void *job, count first, count stop) {
         for (count start = 0; start < m->columns; start += 64) {
             count length = MIN(m->columns - start, 64);
             decode_exactly(m, &panel, start, start + length, tile);
-            for (count column = 0; column < length; column += 2)
-                memcpy(element(a->result, i * m->columns + start + column), (char *)(tile + column) + 8 * (row - panel.first_row), 8);
+            for (count column = 0; column < length; column += 2) {
+                const float *pair = (const float *)(tile + column) + 2 * (row - panel.first_row);
+                memcpy(element(a->result, i * m->columns + start + column), pair, 2 * sizeof(float));
+            }
         }
     }
 }
