@@ -184,9 +184,9 @@ def _attend(
     if DECODING:
         own_heads = own_heads * parts + part
         # An empty part weighs nothing, and its sums are not read. Padding has only such parts, so the first counts.
-        counts = (start < stop) | (part == 0)
+        counts = tl.broadcast_to(tl.where(part == 0, 1, stop - start), ROWS) > 0
         tl.store(log2_totals_ptr + own_heads, tl.where(counts, peak + tl.log2(total), float("-inf")), real_rows)
-        real &= counts
+        real &= counts[:, None]
     result_ptrs = result_ptr + own_heads[:, None] * (2 * HEADS.half) + features
     tl.store(result_ptrs, first_sums / total[:, None], real)
     tl.store(result_ptrs + SECOND, second_sums / total[:, None], real)
