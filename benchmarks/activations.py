@@ -27,7 +27,7 @@ from .models import model_folder
 
 @torch.inference_mode()
 def planned_and_measured(folder: Path, **settings: Any) -> tuple[int, int]:
-    """A full step: the last chunk of the longest prompt, with all its logits, beside a crowd that decodes."""
+    """The recordings, and a full step: the longest prompt's last chunk, with all its logits, beside a crowd."""
     options = parse_options(folder, **settings)
     budget = set_up(open_model(find_source(options), options), options).budget
     [load], backend = Load.for_each(budget.placement, budget.plans), load_backend(budget.placement.backend)
@@ -42,6 +42,8 @@ def planned_and_measured(folder: Path, **settings: Any) -> tuple[int, int]:
     chunks.append(Chunk([0] * tokens, context - tokens, pages, context, min(tokens, LOGIT_ROWS)))
 
     def step() -> None:
+        for warm_up in decoder.warm_up_steps(budget.step_tokens, options.max_num_seqs):
+            decoder.forward(*decoder.pack(warm_up))
         logits = decoder.forward(*pack_batch(chunks, windows))
         assert logits is not None
         logits[crowd:].float()

@@ -59,7 +59,7 @@ _REAL = Sizes(
     repeats=10,
 )
 _TOY = Sizes({"toy": ([(64, 128), (32, 256)], (3, 1, 16))}, (1, 16), ((1, 40),), _config(64, 64, 2, 1, 64, 1), 8, 1, 1)
-# For each format: its other peer, and the targets against cuBLAS and against that peer, up to 16 tokens.
+# For each format: its other peer, and its target against cuBLAS up to 16 tokens.
 _MATMULS = {"int4": ("PyTorch int4", 3.5), "nf4": ("bitsandbytes", 3.0), "fp8": (None, 1.8)}
 
 

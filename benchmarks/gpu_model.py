@@ -1,31 +1,22 @@
 """The whole-model row of `benchmarks.gpu`: one sequence decodes through a model of random weights."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from .contenders import Contender
+from .models import write_random_weights
 
 _PROMPT_TOKENS = 8
 
 
 def write_model(config: Mapping[str, Any], folder: Path, device: torch.device) -> None:
-    """A file for each layer, so that no more than one is held. Any values take as long as trained ones."""
-    from transformers import AutoModelForCausalLM, LlamaConfig
+    from transformers import LlamaConfig
 
     LlamaConfig(**config).save_pretrained(folder)
-    with torch.device("meta"):
-        parameters = dict(AutoModelForCausalLM.from_config(LlamaConfig(**config)).named_parameters())
-    files = {name: f"model-{name.split('.')[2] if '.layers.' in name else 'tables'}.safetensors" for name in parameters}
-    for file in set(files.values()):
-        own = {name: torch.empty_like(parameters[name], device=device) for name in files if files[name] == file}
-        tensors = {name: each.normal_(1 if "norm" in name else 0, 0.02).cpu() for name, each in own.items()}
-        save_file(tensors, folder / file, metadata={"format": "pt"})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    write_random_weights(folder, device)
 
 
 def decode_speed(contender: Contender, folder: Path, tokens: int) -> tuple[float, int]:

@@ -23,7 +23,7 @@ def model_folder(model: str) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(prefix="qinfer-benchmark-") as folder:
         shutil.copy(source.folder / "config.json", folder)
-        _write_random_weights(Path(folder))
+        write_random_weights(Path(folder), torch.device("cpu"))
         yield Path(folder)
 
 
@@ -49,14 +49,16 @@ def as_gptq(folder: Path, group_size: int = 64) -> Iterator[Path]:
         yield Path(copy)
 
 
-def _write_random_weights(folder: Path) -> None:
+def write_random_weights(folder: Path, device: torch.device) -> None:
+    """For its config.json. A file for each layer, so that no more than one is held."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    tensors = {
-        name: torch.empty_like(parameter, device="cpu").normal_(1 if "norm" in name else 0, 0.02)
-        for name, parameter in skeleton.named_parameters()
-    }
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+        parameters = dict(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).named_parameters())
+    files = {name: f"model-{name.split('.')[2] if '.layers.' in name else 'tables'}.safetensors" for name in parameters}
+    for file in dict.fromkeys(files.values()):
+        own = {name: torch.empty_like(parameters[name], device=device) for name in files if files[name] == file}
+        tensors = {name: each.normal_(1 if "norm" in name else 0, 0.02).cpu() for name, each in own.items()}
+        save_file(tensors, folder / file, metadata={"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))

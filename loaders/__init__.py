@@ -2,12 +2,12 @@
 
 from .calibration_store import CalibrationStore
 from .cuts import RankCuts, WeightTypes, cut_model
-from .errors import QinferError, first_line
-from .families import Experts, Norm, Part
+from .errors import OutOfMemoryError, QinferError, first_line
+from .families import Experts, NormName, Part
 from .files import user_path
 from .formats import Scheme
 from .formats.plain import SCALE_DTYPE
-from .generation import GenerationDefaults, read_generation_defaults
+from .generation import read_generation_defaults
 from .hub import VOCABULARY_FILES, ModelSource, find_model
 from .model import StoredModel
 from .rope import Rope
@@ -25,12 +25,12 @@ __all__ = [
     "VOCABULARY_FILES",
     "CalibrationStore",
     "Experts",
-    "GenerationDefaults",
     "HfWriter",
     "LayerShard",
     "ModelSource",
     "ModelSpec",
-    "Norm",
+    "NormName",
+    "OutOfMemoryError",
     "Part",
     "QinferError",
     "RankCuts",

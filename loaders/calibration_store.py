@@ -9,7 +9,7 @@ from torch import Tensor
 from qkernels import QuantizedWeight
 
 from .converted import CheckedFile
-from .families import Norm, Part
+from .families import NormName, Part
 from .formats import Native, NativeMatrix, Scheme, StoredMatrix
 from .formats.native import blanks_of, tensors_of
 from .model import StoredModel
@@ -51,7 +51,7 @@ class CalibrationStore:
                 embedded[inside] = table.read_unsorted(band, cpu).cut_rows(token_ids[inside] - band.start).decode()
         return embedded
 
-    def norm(self, layer: int, norm: Norm, device: torch.device) -> Tensor:
+    def norm(self, layer: int, norm: NormName, device: torch.device) -> Tensor:
         return self.source.norm(layer, norm).read().to(device, torch.float32) + self.source.spec.family.norm_offset
 
     def router(self, layer: int, experts: int, device: torch.device) -> Tensor:

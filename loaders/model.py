@@ -13,7 +13,7 @@ import torch
 from .checkpoint import Checkpoint, Headers, open_checkpoint
 from .converted import ConvertedCheckpoint, Manifest, read_manifest
 from .errors import QinferError
-from .families import Norm, Part
+from .families import NormName, Part
 from .formats import Format, Module, PlainMatrix, StoredMatrix
 from .spec import ModelSpec
 from .stored import FLOATS, StoredTensor
@@ -104,7 +104,7 @@ class StoredModel:
         name = self._first_held(self.spec.family.layer.format(layer) + name for name in self.spec.family.routers)
         return self._matrix(Module(name, (experts,), self.spec.hidden_size))
 
-    def norm(self, layer: int, norm: Norm) -> StoredTensor:
+    def norm(self, layer: int, norm: NormName) -> StoredTensor:
         family, length = self.spec.family, self.spec.head_dim if norm in ("query", "key") else self.spec.hidden_size
         return self._vector(f"{family.layer.format(layer)}{family.norms[norm]}.weight", length)
 

@@ -1,6 +1,6 @@
 """Quantized, tensor-parallel LLM inference on any number of GPUs.
 
-The names in `__all__` are the whole Python interface. Every submodule is private.
+`__version__` and the names in `__all__` are the whole Python interface. Every submodule is private.
 """
 
 import importlib as _importlib
@@ -12,6 +12,8 @@ if _typing.TYPE_CHECKING:
     from .loaders import QinferError
     from .outputs import CompletionOutput, Logprob, RequestOutput
     from .sampling_params import SamplingParams
+
+    __version__: str
 
 __all__ = ["LLM", "CompletionOutput", "Logprob", "QinferError", "RequestOutput", "SamplingParams"]
 
@@ -31,6 +33,8 @@ if not _Path(__file__).with_name("loaders").is_dir():
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name == "__version__":
+        return _importlib.import_module("importlib.metadata").version("qinfer")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(_importlib.import_module(_HOMES[name], __name__), name)

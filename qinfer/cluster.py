@@ -16,9 +16,9 @@ from .pool import WorkerPool
 from .torchrun import Cohort, JoinedPool
 
 Reply = TypeVar("Reply")
-# None in a mailbox means that the cluster has ended.
+# None in an inbox means that the cluster has ended.
 _Letter = tuple[int, object] | None
-_Mailbox = queue.SimpleQueue[_Letter]
+_Inbox = queue.SimpleQueue[_Letter]
 
 # For when memory runs out in spite of the plan. Smaller weights would not help a step: the cache takes what they free.
 _FOR_WEIGHTS = "Try closing other programs, or a smaller format such as --quant nf4."
@@ -37,7 +37,7 @@ class Speed:
         return self.tokens / self.seconds if self.seconds else 0.0
 
 
-class _LoopMailbox:
+class _LoopInbox:
     """For a coroutine: the pool's thread puts letters in."""
 
     def __init__(self) -> None:
@@ -54,8 +54,8 @@ class Cluster:
         self.occupancy = Occupancy()
         self._ranks = len(placement.seats)
         self._request_ids = itertools.count()
-        self._replies = _Mailbox()
-        self._mailboxes: dict[int, _Mailbox | _LoopMailbox] = {}
+        self._replies = _Inbox()
+        self._inboxes: dict[int, _Inbox | _LoopInbox] = {}
         self.ending: QinferError | None = None
         self._has_cache = False
         self._pool: WorkerPool | JoinedPool
@@ -90,26 +90,26 @@ class Cluster:
     ) -> Iterator["Submission"]:
         """Start the jobs together. Those that still run on leaving are aborted."""
         requests = [Request(next(self._request_ids), *job) for job in jobs]
-        ids, mailbox = [request.id for request in requests], _LoopMailbox() if awaited else _Mailbox()
+        ids, inbox = [request.id for request in requests], _LoopInbox() if awaited else _Inbox()
         try:
-            self._mailboxes.update(dict.fromkeys(ids, mailbox))
+            self._inboxes.update(dict.fromkeys(ids, inbox))
             self._pool.send(0, Submit(requests))
-            yield Submission(self, ids, mailbox)
+            yield Submission(self, ids, inbox)
         finally:
             self.abort(ids)
 
     def abort(self, request_ids: list[int]) -> None:
-        if running := [each for each in request_ids if self._mailboxes.pop(each, None)]:
+        if running := [each for each in request_ids if self._inboxes.pop(each, None)]:
             self._pool.send(0, Abort(running))
 
     def close(self) -> None:
         self._end(QinferError("This LLM is closed. Make a new one."))
         self._pool.close()
 
-    def _take(self, mailbox: _Mailbox) -> tuple[int, object]:
+    def _take(self, inbox: _Inbox) -> tuple[int, object]:
         if self._pool.was_inherited:
             raise QinferError("An LLM cannot be used in a fork of the process that made it. Make it after the fork.")
-        return self._open(None if self.ending else mailbox.get())
+        return self._open(None if self.ending else inbox.get())
 
     def _open(self, letter: _Letter) -> tuple[int, object]:
         if letter is None:
@@ -128,34 +128,34 @@ class Cluster:
             speed.tokens += message.tokens
             speed.seconds += message.seconds
             for request_id, result in message.results.items():
-                if mailbox := self._mailboxes.get(request_id):
-                    mailbox.put((request_id, result))
+                if inbox := self._inboxes.get(request_id):
+                    inbox.put((request_id, result))
         else:
             self._replies.put((rank, message))
 
     def _end(self, reason: QinferError) -> None:
         self.ending = self.ending or reason
-        for mailbox in {self._replies, *self._mailboxes.copy().values()}:
-            mailbox.put(None)
+        for inbox in {self._replies, *self._inboxes.copy().values()}:
+            inbox.put(None)
 
 
 class Submission:
     """Jobs that were submitted together, known by their place in the list."""
 
-    def __init__(self, cluster: Cluster, request_ids: list[int], mailbox: _Mailbox | _LoopMailbox) -> None:
+    def __init__(self, cluster: Cluster, request_ids: list[int], inbox: _Inbox | _LoopInbox) -> None:
         self._cluster = cluster
         self._request_ids = request_ids
         self._places = {request_id: place for place, request_id in enumerate(request_ids)}
-        self._mailbox = mailbox
+        self._inbox = inbox
         self.unfinished = len(request_ids)
 
     def next_result(self) -> tuple[int, Result]:
-        assert not isinstance(self._mailbox, _LoopMailbox)
-        return self._placed(*self._cluster._take(self._mailbox))
+        assert not isinstance(self._inbox, _LoopInbox)
+        return self._placed(*self._cluster._take(self._inbox))
 
     async def await_result(self) -> tuple[int, Result]:
-        assert isinstance(self._mailbox, _LoopMailbox)
-        return self._placed(*self._cluster._open(None if self._cluster.ending else await self._mailbox.letters.get()))
+        assert isinstance(self._inbox, _LoopInbox)
+        return self._placed(*self._cluster._open(None if self._cluster.ending else await self._inbox.letters.get()))
 
     def finish(self, place: int) -> None:
         self.unfinished -= 1

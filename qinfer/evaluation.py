@@ -16,8 +16,7 @@ from torch import Tensor
 from .corpus import Corpus
 from .engine import OVERFLOWED, Engine, check_token_ids
 from .hardware import this_machine
-from .loaders import QinferError, StoredModel
-from .messages import OutOfMemoryError
+from .loaders import OutOfMemoryError, QinferError, StoredModel
 from .options import GIB, GptqOptions, Options
 from .planning.formats import layer_kind
 from .preparation import prepared

@@ -20,25 +20,10 @@ from .preparation import prepared
 from .progress import progress_bar
 from .sampling_params import SamplingParams
 from .tokenizer import Message
+from .vllm_options import SWITCHES, WITH_VALUES
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
-
-# They tune vLLM's own machinery, and cannot change an answer.
-_IGNORED_VLLM_OPTIONS = frozenset(
-    {
-        "block_size",
-        "disable_custom_all_reduce",
-        "disable_log_stats",
-        "distributed_executor_backend",
-        "enable_chunked_prefill",
-        "enable_prefix_caching",
-        "max_seq_len_to_capture",
-        "swap_space",
-        "tokenizer_mode",
-        "use_tqdm_on_load",
-    }
-)
 
 
 class LLM:
@@ -79,7 +64,7 @@ class LLM:
         enforce_eager: bool = False,
         **vllm_options: object,
     ) -> None:
-        if unknown := sorted(vllm_options.keys() - _IGNORED_VLLM_OPTIONS):
+        if unknown := sorted(vllm_options.keys() - {*SWITCHES, *WITH_VALUES}):
             raise QinferError(f"LLM has no option {', '.join(unknown)}. See help(qinfer.LLM) for those that it has.")
         options = parse_options(
             model,

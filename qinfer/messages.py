@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .loaders import ModelSpec, QinferError
+from .loaders import ModelSpec, OutOfMemoryError, QinferError
 from .outputs import FinishReason
 from .paging import Window
 from .planning.placement import Placement
@@ -163,10 +163,6 @@ class Occupancy:
     held_pages: int = 0
     pages: int = 0
     preemptions: int = 0  # so far
-
-
-class OutOfMemoryError(QinferError):
-    """For callers that have another way to try."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -137,7 +137,8 @@ def parse_options(
         calibration=None if calibration is None else user_path(calibration),
         calibration_tokens=optional("--calibration-tokens", calibration_tokens, 2),
     )
-    if (backend, device) == ("cpu", "cuda"):
+    kernels, place = choice("The backend", backend, _BACKENDS), choice("The device", device, _DEVICES)
+    if (kernels, place) == ("cpu", "cuda"):
         raise QinferError("--backend cpu cannot run on --device cuda. Leave one of them out.")
     implied_quantization = choice("The load format", load_format, _LOAD_FORMATS)
     return Options(
@@ -154,8 +155,8 @@ def parse_options(
         cpu_offload_gb=number("--cpu-offload-gb", cpu_offload_gb, 0),
         kv_cache=choice("The KV cache type", kv_cache_dtype, _CACHES),
         dtype=choice("The dtype", dtype, _DTYPES),
-        backend=choice("The backend", backend, _BACKENDS),
-        device=choice("The device", device, _DEVICES) or ("cpu" if backend == "cpu" else None),
+        backend=kernels,
+        device="cpu" if kernels == "cpu" else place,
         max_model_len=optional("max_model_len", max_model_len, 1),
         gpu_memory_utilization=number("gpu_memory_utilization", gpu_memory_utilization, 0, 1, above_low=True),
         max_num_seqs=whole_number("max_num_seqs", max_num_seqs, 1),

@@ -1,6 +1,16 @@
-"""Weight formats and the kernels that read them. Private to qinfer; knows nothing of models, files or ranks."""
+"""Weight formats and the kernels that read them. Private to qinfer; knows nothing of models or checkpoints."""
 
-from .backend import FLOAT16_LIMIT, Activation, Backend, BackendName, Norm, Rotation, Step
+from .backend import (
+    FLOAT16_LIMIT,
+    REPLAYED_SIZES,
+    SCRATCH_BYTES,
+    Activation,
+    Backend,
+    BackendName,
+    Norm,
+    Rotation,
+    Step,
+)
 from .cache import NO_SLOT, PAGE_TOKENS, AttentionShape, CacheKind, CacheLayout, KVCache, PagedBatch
 from .cpu.backend import CpuBackend
 from .cpu.library import instruction_sets
@@ -33,6 +43,8 @@ __all__ = [
     "NF4_LEVELS",
     "NO_SLOT",
     "PAGE_TOKENS",
+    "REPLAYED_SIZES",
+    "SCRATCH_BYTES",
     "WHOLE_ROW",
     "Activation",
     "AttentionShape",

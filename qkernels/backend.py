@@ -20,6 +20,15 @@ Step = Callable[[], None]
 # Far enough below float16's largest number that rounding cannot reach it.
 FLOAT16_LIMIT = 60_000.0
 
+# What a plan must know of a backend without starting it. On a CPU, Python's share of a larger step is small.
+REPLAYED_SIZES: dict[BackendName, tuple[int, ...]] = {
+    "triton": (1, 2, 4, 8, 16, 32, 48, 64, 96, 128),
+    "cpu": (1, 2, 3, 4),
+}
+# The reference's bands of decoded weights and of attention scores, with their copies. Triton's band for cuBLAS, and
+# the partial results of split matmuls and attention. The C kernels' tiles.
+SCRATCH_BYTES: dict[BackendName, int] = {"torch": 64 << 20, "triton": 32 << 20, "cpu": 4 << 20}
+
 
 @dataclass(frozen=True, slots=True)
 class Norm:

@@ -20,6 +20,7 @@ from .weights import WeightKind, WeightLayout
 # Of the largest value. A rounded key may get the neighbouring FP8 code, which attention then shows.
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 _KINDS: tuple[WeightKind, ...] = ("dense", "fp8", "nf4", "int4", "int8")
+_EXPERT_KINDS: tuple[WeightKind, ...] = ("dense", "int4")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Check:
     name: str
     error: float  # relative to the largest value
     tolerance: float
+    is_replayed: bool
 
     @property
     def passed(self) -> bool:
@@ -37,9 +39,10 @@ def check_kernels(backend: Backend, device: torch.device, dtype: torch.dtype) ->
     cases: dict[str, Callable[[Backend, torch.device, torch.dtype], list[Tensor]]] = {
         **{f"{kind} matmul": partial(_matmul, kind) for kind in _KINDS},
         "small and ragged groups": _odd_groups,
-        **{f"{kind} experts": partial(_experts, kind) for kind in _KINDS[::3]},
+        **{f"{kind} experts": partial(_experts, kind) for kind in _EXPERT_KINDS},
         **{f"attention, {kind} cache": partial(_attention, kind) for kind in get_args(CacheKind)},
-        "norm and gate, replayed": _replayed,
+        "norm and gate": _norm_and_gate,
+        "a replayed step": (replayed := partial(_norm_and_gate, replays=True)),
     }
     for name, case in cases.items():
         results = []
@@ -47,7 +50,7 @@ def check_kernels(backend: Backend, device: torch.device, dtype: torch.dtype) ->
             torch.manual_seed(0)
             results.append([result.float() for result in case(each, device, dtype)])
         errors = [(own - right).abs().max() / right.abs().max() for own, right in zip(*results, strict=True)]
-        yield Check(name, float(torch.stack(errors).max()), _TOLERANCES[dtype])
+        yield Check(name, float(torch.stack(errors).max()), _TOLERANCES[dtype], case is replayed)
 
 
 def _matmul(kind: WeightKind, backend: Backend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
@@ -88,14 +91,14 @@ def _attention(kind: CacheKind, backend: Backend, device: torch.device, dtype: t
     return [queries, backend.attend(queries, cache, batch, AttentionShape(4, 0, 128**-0.5, window, soft_cap))]
 
 
-def _replayed(backend: Backend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+def _norm_and_gate(backend: Backend, device: torch.device, dtype: torch.dtype, replays: bool = False) -> list[Tensor]:
     hidden, update = torch.randn(2, 3, 1000, device=device)
     norm, result = Norm(torch.randn(1000, device=device), 1e-6), torch.empty(3, 500, device=device)
 
     def step() -> None:
         result.copy_(backend.gate(backend.rms_norm(hidden, norm, dtype, update), "silu"))
 
-    replay = backend.record(step)
+    replay = backend.record(step) if replays else step
     update.normal_()
     replay()
     return [hidden, result]

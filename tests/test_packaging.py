@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -16,7 +17,7 @@ import sys, cli, loaders, qinfer
 from qinfer import LLM, SamplingParams
 llm = LLM(model=sys.argv[1], tensor_parallel_size=2, quantization="fp8")
 [output] = llm.generate(["Hello"], SamplingParams(max_tokens=3, ignore_eos=True))
-print(len(output.outputs[0].token_ids), cli.OWNER, loaders.OWNER, qinfer.__file__)
+print(len(output.outputs[0].token_ids), cli.OWNER, loaders.OWNER, qinfer.__file__, qinfer.__version__)
 """
 
 
@@ -54,6 +55,12 @@ def test_heavy_imports_are_lazy(module, unwanted):
     assert not unwanted & set(json.loads(imported))
 
 
+def test_a_change_to_any_c_file_rebuilds_the_kernels():
+    [extension] = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["ext-modules"]
+    listed = {ROOT / name for name in extension["sources"] + extension["depends"]}
+    assert listed == {*ROOT.glob("qkernels/cpu/c/*.[ch]")}
+
+
 def installed(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     made = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "*venv*", "*.so")
@@ -62,7 +69,9 @@ def installed(tmp_path):
     return source, site
 
 
-def test_the_installed_package_runs_beside_an_applications_own_modules(tiny, tmp_path):
+def test_the_installed_package_runs_beside_an_applications_own_modules(tiny, tmp_path, monkeypatch):
+    # Optimizing the kernels would take most of this test's time.
+    monkeypatch.setenv("CC", """sh -c 'cc "$@" -Og' --""")
     (source, site), application = installed(tmp_path), tmp_path / "application"
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "qinfer", "qkernels"}
     assert len(list(site.glob("q*/**/*.py"))) == sum(len(list((ROOT / each).rglob("*.py"))) for each in LAYERS[1:])
@@ -72,7 +81,8 @@ def test_the_installed_package_runs_beside_an_applications_own_modules(tiny, tmp
     for name in ("cli", "loaders"):
         (application / f"{name}.py").write_text("OWNER = 'application'")
     printed = python("main.py", tiny("llama"), cwd=application, path=site)
-    assert printed.split() == ["3", "application", "application", str(site / "qinfer" / "__init__.py")]
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert printed.split() == ["3", "application", "application", str(site / "qinfer" / "__init__.py"), version]
     # In its own folder the checkout shadows the installed package.
     run = ("cli.py", "run", tiny("llama"), "-p", "Hi", "--max-tokens", 2, "--json", "--device", "cpu")
     assert json.loads(python(*run, cwd=source, path=site))["backend"] == ("cpu" if shutil.which("cc") else "torch")

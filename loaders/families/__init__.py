@@ -1,6 +1,6 @@
 """The supported model families, by the `model_type` of their config.json."""
 
-from .family import ATTENTION, MLP, Experts, Family, Norm, Part
+from .family import ATTENTION, MLP, Experts, Family, NormName, Part
 from .gemma2 import GEMMA2
 from .gemma3 import GEMMA3
 from .llama import LLAMA
@@ -11,7 +11,7 @@ from .qwen2 import QWEN2
 from .qwen3 import QWEN3
 from .qwen3_moe import QWEN3_MOE
 
-__all__ = ["ATTENTION", "FAMILIES", "MLP", "Experts", "Family", "Norm", "Part"]
+__all__ = ["ATTENTION", "FAMILIES", "MLP", "Experts", "Family", "NormName", "Part"]
 
 FAMILIES = {
     "gemma2": GEMMA2,

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from ..settings import Settings
 
 Part = Literal["query", "key", "value", "out", "gate", "up", "down"]
-Norm = Literal["before_attention", "after_attention", "before_mlp", "after_mlp", "query", "key"]
+NormName = Literal["before_attention", "after_attention", "before_mlp", "after_mlp", "query", "key"]
 # Linear modules, each with the parts that its rows hold, in order. Of two with the same part, either may be stored.
 Linears = Mapping[str, tuple[Part, ...]]
 
@@ -28,8 +28,8 @@ EXPERT_LINEARS: Linears = {
     "mlp.experts.{}.gate_up_proj": ("gate", "up"),
     "mlp.experts.{}.down_proj": ("down",),
 }
-NORMS: Mapping[Norm, str] = {"before_attention": "input_layernorm", "before_mlp": "post_attention_layernorm"}
-HEAD_NORMS: Mapping[Norm, str] = {"query": "self_attn.q_norm", "key": "self_attn.k_norm"}
+NORMS: Mapping[NormName, str] = {"before_attention": "input_layernorm", "before_mlp": "post_attention_layernorm"}
+HEAD_NORMS: Mapping[NormName, str] = {"query": "self_attn.q_norm", "key": "self_attn.k_norm"}
 
 _MOST_EXPERTS = 4096
 
@@ -100,7 +100,7 @@ class Family:
     linears: Linears = field(default_factory=lambda: LINEARS)
     expert_linears: Linears = field(default_factory=lambda: EXPERT_LINEARS)
     routers: tuple[str, ...] = ("mlp.gate",)
-    norms: Mapping[Norm, str] = field(default_factory=lambda: NORMS)
+    norms: Mapping[NormName, str] = field(default_factory=lambda: NORMS)
     embedding: str = "model.embed_tokens"
     layer: str = "model.layers.{}."
     final_norm: str = "model.norm"

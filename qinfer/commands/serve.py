@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from ..vllm_options import SWITCHES, WITH_VALUES
 from .shared import given_options, ignored_flags, ignored_options, model_options
 
 _KOBOLD = "--launch-kobold-api"
@@ -28,12 +29,7 @@ _KOBOLD = "--launch-kobold-api"
 )
 @click.option("--seed", type=int, metavar="S", help="For requests that have no seed.")
 @model_options
-@ignored_options(
-    f"{_KOBOLD} --disable-log-stats --disable-log-requests --disable-custom-all-reduce --worker-use-ray "
-    "--enable-prefix-caching --enable-chunked-prefill",
-    with_values="--block-size --max-paddings --swap-space --max-context-len-to-capture --max-seq-len-to-capture "
-    "--distributed-executor-backend --tokenizer-mode --uvicorn-log-level --max-log-len",
-)
+@ignored_options(("launch_kobold_api", *SWITCHES), WITH_VALUES)
 def serve(
     host: str,
     port: int,

@@ -1,6 +1,6 @@
 """The options of every command that loads a model. Their values are checked in `qinfer.options`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
@@ -10,7 +10,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Command = Callable[..., Any]
 
 
-def ignored_options(switches: str, with_values: str = "") -> Callable[[Command], Command]:
+def ignored_options(switches: Sequence[str], with_values: Sequence[str] = ()) -> Callable[[Command], Command]:
     """Accept flags of other programs that have no meaning here. `ignored_flags` lists those that were given."""
 
     def note(context: click.Context, option: click.Parameter, value: object) -> None:
@@ -18,8 +18,8 @@ def ignored_options(switches: str, with_values: str = "") -> Callable[[Command],
             ignored_flags().append(option.opts[0])
 
     def decorate(command: Command) -> Command:
-        for flags, is_flag in ((switches, True), (with_values, None)):
-            for flag in flags.split():
+        for names, is_flag in ((switches, True), (with_values, None)):
+            for flag in (f"--{name.replace('_', '-')}" for name in names):
                 command = click.option(flag, is_flag=is_flag, callback=note, expose_value=False, hidden=True)(command)
         return command
 
@@ -113,7 +113,7 @@ _OPTIONS = [
     # For vLLM's command lines.
     click.option("--model", "model_option", hidden=True),
     click.option("--load-format", hidden=True),
-    ignored_options("--trust-remote-code"),
+    ignored_options(["trust_remote_code"]),
 ]
 
 

@@ -66,9 +66,9 @@ def examine(tune: bool) -> Iterator[Finding]:
             tuned.add(gpu.name)
             yield _tuning(f"GPU {index}", placement)
     if not machine.gpus:
-        if reason := machine.why_no_cpu_backend:
-            yield Finding("Kernels", f"the cpu backend is missing: {reason}", "Install one, and qinfer again.", True)
-        yield _kernels("Kernels", _placement(machine, 1))
+        placement = _placement(machine, 1)
+        yield from _fall_back("Kernels", placement)
+        yield _kernels("Kernels", placement)
     if tune and not tuned:
         yield Finding("Tuning", "there is nothing to tune: it is for the triton backend on a GPU")
     if len(machine.gpus) != 1:
@@ -109,13 +109,7 @@ def _card(topic: str, gpu: Gpu, placement: Placement, machine: Machine) -> Itera
     memory = f"{gpu.available_bytes / GIB:.1f} of {gpu.total_bytes / GIB:.1f} GiB free"
     advice = "Another program holds much of it: see `nvidia-smi`." * (gpu.available_bytes < 0.8 * gpu.total_bytes)
     yield Finding(topic, f"{gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}, {memory}", advice)
-    if gpu.capability < OLDEST_TRITON_CARD:
-        yield Finding(
-            topic, "older than a T4, so it gets the slow torch backend", "Leave it out with CUDA_VISIBLE_DEVICES."
-        )
-    elif placement.backend != "triton":
-        cure = "Install gcc and python3-dev." if machine.has_triton else "Run `pip install triton`."
-        yield Finding(topic, "Triton cannot run, so it gets the slow torch backend", cure, is_fault=True)
+    yield from _fall_back(topic, placement, is_fault=gpu.capability >= OLDEST_TRITON_CARD)
     try:
         [links] = _run([partial(probes.probe_links, placement.seats[0].device)], placement, _ALL_REDUCE_PATIENCE_S)
     except (QinferError, OSError) as error:
@@ -127,16 +121,22 @@ def _card(topic: str, gpu: Gpu, placement: Placement, machine: Machine) -> Itera
     yield Finding(topic, f"{links.host_bytes_per_s / 1e9:.1f} GB/s from the host, {peers}", advice)
 
 
+def _fall_back(topic: str, placement: Placement, is_fault: bool = True) -> Iterator[Finding]:
+    if placement.why_torch:
+        cause, _, cure = placement.why_torch.rpartition(". ")
+        yield Finding(topic, f"it gets the slower torch backend: {cause}", f"{cure}.", is_fault)
+
+
 def _kernels(topic: str, placement: Placement) -> Finding:
     name = f"the {placement.backend} backend in {str(placement.dtype).removeprefix('torch.')}"
     name += f", with {instruction_sets()[0]} instructions," if placement.backend == "cpu" else ""
     cure = "Use --backend torch, and report this output."
     try:
-        checks: list[Check] = _run([partial(probes.probe_kernels, placement, 0)], placement, _KERNEL_PATIENCE_S)[0]
+        checks: list[Check] = _run([partial(probes.probe_kernels, placement)], placement, _KERNEL_PATIENCE_S)[0]
     except (QinferError, OSError) as error:
         return Finding(topic, f"{name} failed: {error}", cure, is_fault=True)
     if wrong := [check for check in checks if not check.passed]:
-        if all("replayed" in check.name for check in wrong):
+        if all(check.is_replayed for check in wrong):
             cure = "Use --enforce-eager, and report this output."
         errors = "; ".join(f"{check.name} by {check.error:.2g}" for check in wrong)
         return Finding(topic, f"{name} differs from the reference: {errors}", cure, is_fault=True)
@@ -146,7 +146,7 @@ def _kernels(topic: str, placement: Placement) -> Finding:
 
 def _tuning(topic: str, placement: Placement) -> Finding:
     try:
-        [path] = _run([partial(probes.tune_card, placement, 0)], placement, _KERNEL_PATIENCE_S)
+        [path] = _run([partial(probes.tune_card, placement)], placement, _KERNEL_PATIENCE_S)
     except (QinferError, OSError) as error:
         return Finding(topic, f"tuning failed: {error}", "The usual tiles stay in use.", is_fault=True)
     return Finding(topic, f"the quickest tiles are kept in {path}")

@@ -42,8 +42,8 @@ def probe_links(device: torch.device, on_progress: OnProgress) -> Links:
     return Links(_COPIED_BYTES / least_seconds(upload, device), peers)
 
 
-def probe_kernels(placement: Placement, rank: int, on_progress: OnProgress) -> list[Check]:
-    _begin(device := placement.seats[rank].device, on_progress)
+def probe_kernels(placement: Placement, on_progress: OnProgress) -> list[Check]:
+    _begin(device := placement.seats[0].device, on_progress)
     checks = []
     for check in check_kernels(start_backend(placement.backend), device, placement.dtype):
         checks.append(check)
@@ -78,10 +78,10 @@ def probe_all_reduce(
     return seconds / _SUMS
 
 
-def tune_card(placement: Placement, rank: int, on_progress: OnProgress) -> Path:
+def tune_card(placement: Placement, on_progress: OnProgress) -> Path:
     from qkernels.triton.tuning import tune
 
-    _begin(device := placement.seats[rank].device, on_progress)
+    _begin(device := placement.seats[0].device, on_progress)
     return tune(device, placement.dtype, on_progress)
 
 

@@ -12,10 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qkernels import AttentionShape, CacheLayout, TorchBackend
-from qkernels import Norm as RmsNorm
+from qkernels import AttentionShape, CacheLayout, Norm, TorchBackend
 
-from ..loaders import CalibrationStore, Experts, Norm, Part
+from ..loaders import CalibrationStore, Experts, NormName, Part
 from ..paging import pages_for
 from ..worker.batch import Batch, Chunk, pack_batch
 from ..worker.layers import Heads, route
@@ -69,8 +68,8 @@ class LayerFitter:
         self._device, self._on_fitted = device, on_fitted
         self._spec, self._backend = store.source.spec, TorchBackend()
         self._layer = self._spec.layers[index]
-        self._norms: dict[Norm, RmsNorm] = {
-            name: RmsNorm(store.norm(index, name, device), self._spec.norm_eps) for name in self._spec.family.norms
+        self._norms: dict[NormName, Norm] = {
+            name: Norm(store.norm(index, name, device), self._spec.norm_eps) for name in self._spec.family.norms
         }
         tokens, step = len(streams.exact), max(_BATCH_TOKENS // window_tokens, 1) * window_tokens
         self._batches = [slice(start, min(start + step, tokens)) for start in range(0, tokens, step)]
@@ -148,7 +147,7 @@ class LayerFitter:
             moments.shortfall = F.linear(moments.shortfall, weights)
         self._quantize(linear, moments)
 
-    def _fit_last(self, linear: _Linear, inputs: Callable[[int, slice], Tensor], after: Norm) -> None:
+    def _fit_last(self, linear: _Linear, inputs: Callable[[int, slice], Tensor], after: NormName) -> None:
         """Fit the matrix that adds to the residual stream, so that it also takes back what the stream has drifted."""
         weights = linear.weights.exact
         moments = Moments.zeros(weights.shape[1], weights.shape[0], self._device)
@@ -178,10 +177,10 @@ class LayerFitter:
         weights, bias = self._store.linear(self._index, parts, expert, self._device)
         return _Linear(parts, expert, Pair(weights, weights), bias)
 
-    def _normed(self, norm: Norm, tokens: slice | Tensor) -> Pair:
+    def _normed(self, norm: NormName, tokens: slice | Tensor) -> Pair:
         return self._streams.take(tokens, self._device).apply(lambda x: self._through(x, norm))
 
-    def _through(self, x: Tensor, norm: Norm) -> Tensor:
+    def _through(self, x: Tensor, norm: NormName) -> Tensor:
         """If the family has that norm."""
         return self._backend.rms_norm(x, self._norms[norm], torch.float32) if norm in self._norms else x
 

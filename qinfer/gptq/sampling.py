@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from ..engine import Engine
 from ..hardware import this_machine
-from ..loaders import QinferError, StoredModel
-from ..messages import OutOfMemoryError
+from ..loaders import OutOfMemoryError, QinferError, StoredModel
 from ..options import GptqOptions, Options
 from ..progress import progress_bar
 from ..sampling_params import SamplingParams

@@ -1,5 +1,7 @@
 """An estimate from above of the memory that one step needs for a while. It grows with the step, not the context."""
 
+from qkernels import REPLAYED_SIZES, SCRATCH_BYTES
+
 from ..loaders import ModelSpec
 from .placement import Placement
 from .ranks import RankPlan
@@ -9,16 +11,12 @@ LOGIT_ROWS = 128
 # On a GPU, this many rows of logits are sampled from at once.
 SAMPLED_ROWS = 8
 _FLOAT = 4
-# The reference's bands of decoded weights and of attention scores, with their copies. Triton's band for cuBLAS, and
-# the partial results of split matmuls and attention. The C kernels' tiles.
-_SCRATCH_BYTES = {"torch": 64 << 20, "triton": 32 << 20, "cpu": 4 << 20}
 # The sampler's float64 copies of a row of logits.
 _SAMPLER_COPIES = 8
 # CUDA graphs keep the tensors of their largest step for themselves. The driver's own share is an estimate.
-_GRAPH_TOKENS = 128
 _GRAPH_LAYER_BYTES = 2 << 20
-# On a CPU, each recorded step keeps its own.
-_TAPE_TOKENS = 32
+# On a CPU each recorded step keeps its own, and tensors of different sizes do not share memory.
+_TAPE_COPIES = 3
 
 
 def step_bytes(spec: ModelSpec, plan: RankPlan, placement: Placement, tokens: int, sequences: int) -> int:
@@ -42,11 +40,11 @@ def step_bytes(spec: ModelSpec, plan: RankPlan, placement: Placement, tokens: in
 
     recorded = 0
     if placement.replays and placement.on_gpu and placement.backend == "triton":
-        recorded = min(2 * sequences, _GRAPH_TOKENS) * token_bytes + _SCRATCH_BYTES["triton"]
+        recorded = min(2 * sequences, max(REPLAYED_SIZES["triton"])) * token_bytes + SCRATCH_BYTES["triton"]
         recorded += len(plan.caches) * _GRAPH_LAYER_BYTES
     elif placement.replays and placement.backend == "cpu":
-        recorded = _TAPE_TOKENS * token_bytes
-    return max(tokens * token_bytes, logits) + _SCRATCH_BYTES[placement.backend] + recorded
+        recorded = _TAPE_COPIES * sum(REPLAYED_SIZES["cpu"]) * token_bytes
+    return max(tokens * token_bytes, logits) + SCRATCH_BYTES[placement.backend] + recorded
 
 
 def attention_copy_bytes(spec: ModelSpec, plan: RankPlan, placement: Placement) -> int:

@@ -10,8 +10,7 @@ import torch
 from qkernels import PAGE_TOKENS
 
 from ..hardware import Machine
-from ..loaders import Sizer
-from ..messages import OutOfMemoryError
+from ..loaders import OutOfMemoryError, Sizer
 from ..options import GIB, GptqOptions, Options
 from .budget import LEAST_CONTEXT, Budget
 from .formats import format_name

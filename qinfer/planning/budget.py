@@ -8,8 +8,7 @@ from functools import cached_property
 from qkernels import PAGE_TOKENS
 
 from ..hardware import Machine
-from ..loaders import ModelSpec
-from ..messages import OutOfMemoryError
+from ..loaders import ModelSpec, OutOfMemoryError
 from ..options import GIB, Options
 from ..paging import Window, pages_for
 from .activations import attention_copy_bytes, step_bytes

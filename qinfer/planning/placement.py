@@ -40,7 +40,7 @@ class Placement:
     backend: BackendName
     dtype: torch.dtype
     replays: bool = True  # decoding steps, where the backend can
-    why_not_cpu: str | None = None  # if the torch backend only stands in for the cpu one
+    why_torch: str | None = None  # with the cure, if that backend only stands in for a quicker one
 
     @property
     def width(self) -> int:
@@ -72,13 +72,8 @@ class Placement:
         """Say what the user may not expect."""
         if self.interpreted:
             _log.warning("With no GPU, the Triton kernels run in Triton's interpreter: right, but very slow.")
-        elif self.on_gpu and self.backend == "torch":
-            _log.warning(
-                "Using the slow torch backend. The triton one needs a T4 or a newer card, Triton, a C compiler and "
-                "Python's headers (gcc and python3-dev)."
-            )
-        elif self.why_not_cpu:
-            _log.warning(f"Using the slower torch backend in the place of the cpu one: {self.why_not_cpu}.")
+        elif self.why_torch:
+            _log.warning(f"Using the slower torch backend: {self.why_torch}.")
         if self.on_gpu and not self.uses_nccl:
             cards = len(self.sharers)
             _log.warning(f"{len(self.seats)} ranks share {cards} GPU(s), over gloo. One rank for each is faster.")
@@ -99,12 +94,10 @@ def place(options: Options, machines: Sequence[Machine], checkpoint_dtype: torch
         raise QinferError("Triton is not installed. Run `pip install triton`, or use --backend torch.")
 
     oldest = min(gpus, key=lambda gpu: gpu.capability, default=None)
-    triton_fits = oldest is not None and oldest.capability >= OLDEST_TRITON_CARD
-    triton_fits &= all(machine.has_triton and machine.has_compiler for machine in machines)
-    lack = next(filter(None, (machine.why_no_cpu_backend for machine in machines)), None)
+    lack = _why_no_quick_backend(machines, oldest)
     if lack and options.backend == "cpu":
-        raise QinferError(f"The cpu backend is missing: {lack}. Install qinfer again, or use --backend torch.")
-    backend = options.backend or ("triton" if triton_fits else "torch" if gpus or lack else "cpu")
+        raise QinferError(f"The cpu backend is missing: {lack}, or use --backend torch.")
+    backend = options.backend or ("torch" if lack else "triton" if gpus else "cpu")
 
     dtype = options.dtype or checkpoint_dtype
     if oldest is None and backend == "triton":
@@ -115,9 +108,20 @@ def place(options: Options, machines: Sequence[Machine], checkpoint_dtype: torch
         if options.dtype:
             raise QinferError(f"The {oldest.name} has no bfloat16. Use --dtype float16.")
         dtype = torch.float16
-    return Placement(
-        seats, options.stages, backend, dtype, not options.enforce_eager, None if gpus or options.backend else lack
-    )
+    why_torch = None if options.backend else lack
+    return Placement(seats, options.stages, backend, dtype, not options.enforce_eager, why_torch)
+
+
+def _why_no_quick_backend(machines: Sequence[Machine], oldest: Gpu | None) -> str | None:
+    if oldest is None:
+        return next(filter(None, (machine.why_no_cpu_backend for machine in machines)), None)
+    if oldest.capability < OLDEST_TRITON_CARD:
+        return f"the {oldest.name} is older than a T4. If there are newer cards, choose them with CUDA_VISIBLE_DEVICES"
+    if not all(machine.has_triton for machine in machines):
+        return "Triton is not installed. Run `pip install triton`"
+    if not all(machine.has_compiler for machine in machines):
+        return "Triton needs a C compiler and Python's headers. Install gcc and python3-dev"
+    return None
 
 
 def _seats(options: Options, node: int, machine: Machine) -> list[Seat]:

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..hardware import Machine
-from ..loaders import Sizer
-from ..messages import OutOfMemoryError
+from ..loaders import OutOfMemoryError, Sizer
 from ..options import GIB, Options
 from .budget import HOST_PROCESS_BYTES, Budget
 from .formats import AUTO_CHOICES, layer_kind

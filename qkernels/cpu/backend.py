@@ -3,12 +3,11 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import get_args
 
 import torch
 from torch import Tensor
 
-from ..backend import Activation, Norm, Rotation, Step
+from ..backend import REPLAYED_SIZES, Activation, Norm, Rotation, Step
 from ..cache import AttentionShape, KVCache, PagedBatch
 from ..experts import Bank, LoopedBank
 from ..matrix import Matrix
@@ -19,11 +18,13 @@ from .library import Argument, Codes, Library
 from .panel_matrix import PanelMatrix, fits_in_panels
 from .tape import Calls
 
+# In the order of the enum in c/elementwise.h.
+_ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh")
+
 
 class CpuBackend:
     warm_up_tokens = (1,)
-    # With more, Python's share of a step is small.
-    replayed_sizes = (1, 2, 3, 4)
+    replayed_sizes = REPLAYED_SIZES["cpu"]
 
     def __init__(self, library: Library | None = None) -> None:
         self._calls = Calls(library or Library())
@@ -74,7 +75,7 @@ class CpuBackend:
 
     def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         result = self._calls.empty((len(gate_up), gate_up.shape[1] // 2), gate_up.dtype)
-        self._calls("gate", result, gate_up, *result.shape, get_args(Activation).index(activation))
+        self._calls("gate", result, gate_up, *result.shape, _ACTIVATIONS.index(activation))
         return result
 
     @property

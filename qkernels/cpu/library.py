@@ -14,11 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_INTERFACE_VERSION = 1
+# As in c/runtime.c.
+_SOURCES_CHECKSUM = 0x3EE95A17
 # In the order of the C enum.
 _TYPES = (torch.float32, torch.float16, torch.bfloat16, "fp8", "fp8_e5m2", "nf4", "int4", "int8")
 _TYPE_NUMBERS: dict[object, int] = {each: number for number, each in enumerate(_TYPES)}
 FLOAT_TYPES = _TYPES[:3]
+# For indices, bytes and None, whose type the kernel knows.
+_UNTYPED = _TYPE_NUMBERS["int8"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +36,7 @@ Argument = Tensor | Codes | int | float | None
 
 
 class UnavailableError(Exception):
-    """The message says why."""
+    """The message says why, and what cures it."""
 
 
 class Library:
@@ -60,7 +63,7 @@ def pack(arguments: tuple[Argument, ...]) -> bytes:
             continue
         tensor, kind = (each.tensor, each.kind) if isinstance(each, Codes) else (each, getattr(each, "dtype", None))
         assert tensor is None or tensor.is_contiguous()
-        fields += (0 if tensor is None else tensor.data_ptr(), _TYPE_NUMBERS.get(kind, _TYPE_NUMBERS["int8"]))
+        fields += (0 if tensor is None else tensor.data_ptr(), _TYPE_NUMBERS.get(kind, _UNTYPED))
         layout += "Qq"
     return struct.pack(layout, *fields)
 
@@ -81,14 +84,14 @@ def why_unavailable() -> str | None:
 
 @functools.cache
 def _load() -> ctypes.CDLL:
-    reason = "its C kernels were not built, which needs a C compiler (gcc or clang) while qinfer is installed"
+    reason = "the C kernels were not built, which needs a C compiler. Install gcc 9+ or clang, and then qinfer again"
     for path in _built_files():
         try:
             library = ctypes.CDLL(str(path))
-            if ctypes.c_int.in_dll(library, "interface_version").value != _INTERFACE_VERSION:
+            if ctypes.c_uint32.in_dll(library, "sources_checksum").value != _SOURCES_CHECKSUM:
                 raise ValueError("they are of another version")
         except (OSError, ValueError) as error:
-            reason = f"its C kernels cannot be loaded ({error})"
+            reason = f"the C kernels cannot be loaded ({error}). Install qinfer again"
             continue
         library.instruction_sets.restype = ctypes.c_char_p
         library.replay.argtypes = (ctypes.c_void_p, ctypes.c_int64)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..backend import Step
 from .library import Argument, Codes, Library, pack
@@ -52,7 +52,8 @@ class _Tape(TorchFunctionMode):
         super().__init__()
         self._library = library
         self._entries: list[tuple[Any, ctypes.Array[ctypes.c_char]] | Step] = []
-        self._storages: dict[int, object] = {}  # all that the addresses point into
+        self._blocks: dict[int, Tensor] = {}  # its own memory, by address
+        self._borrowed: list[Tensor] = []  # all else that the kernels' addresses point into
         self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)
         self._steps: list[Step] = []
 
@@ -61,32 +62,44 @@ class _Tape(TorchFunctionMode):
         if not (size := math.prod(shape) * dtype.itemsize):
             return torch.empty(shape, dtype=dtype, device="cpu")
         block = self._spare[size].pop() if self._spare[size] else torch.empty(size, dtype=torch.uint8, device="cpu")
-        self._storages[block.data_ptr()] = block
+        self._blocks[block.data_ptr()] = block
         loan = block.numpy()[:]
         weakref.finalize(loan, self._spare[size].append, block)
         return torch.frombuffer(loan, dtype=dtype).view(shape)
 
     def add_kernel(self, name: str, arguments: tuple[Argument, ...]) -> None:
-        for each in arguments:
-            if isinstance(tensor := each.tensor if isinstance(each, Codes) else each, Tensor):
-                self._storages.setdefault(tensor.untyped_storage().data_ptr(), tensor)
+        tensors = (each.tensor if isinstance(each, Codes) else each for each in arguments)
+        self._borrowed += (each for each in tensors if isinstance(each, Tensor) and _storage(each) not in self._blocks)
         self._entries.append((self._library.kernel(name), ctypes.create_string_buffer(pack(arguments))))
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        call, name = partial(function, *arguments, **options or {}), function.__name__
-        result = call()
-        given = {
-            each.untyped_storage().data_ptr() for each in tree_leaves([arguments, options]) if isinstance(each, Tensor)
-        }
-        is_in_place = (
-            name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or "out" in (options or {})
+        options, name = options or {}, function.__name__
+        result = function(*arguments, **options)
+        given, made = (
+            {_storage(each) for each in tree_leaves(tree) if isinstance(each, Tensor)}
+            for tree in ([arguments, options], result)
         )
-        results = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
+        is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or "out" in options
+        if not is_in_place and made <= given:
+            return result
+        call = partial(function, *self._unheld(arguments), **self._unheld(options))
         if is_in_place:
             self._entries.append(call)
-        elif name not in _WITHOUT_VALUES and any(each.untyped_storage().data_ptr() not in given for each in results):
-            self._entries.append(partial(_copy_results, call, result))
+            return result
+        result = tree_map_only(Tensor, lambda each: self.empty(each.shape, each.dtype).copy_(each), result)
+        if name not in _WITHOUT_VALUES:
+            self._entries.append(partial(_copy_results, call, self._unheld(result)))
         return result
+
+    def _unheld(self, tree: Any) -> Any:
+        """The same memory, in tensors that do not keep the next layer from using it again."""
+
+        def unheld(tensor: Tensor) -> Tensor:
+            if (block := self._blocks.get(_storage(tensor))) is None:
+                return tensor
+            return block.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+        return tree_map_only(Tensor, unheld, tree)
 
     def finish(self) -> Step:
         for are_kernels, group in itertools.groupby(self._entries, lambda entry: isinstance(entry, tuple)):
@@ -101,6 +114,10 @@ class _Tape(TorchFunctionMode):
     def _replay(self) -> None:
         for step in self._steps:
             step()
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _copy_results(call: Callable[[], Any], results: Tensor | Sequence[Tensor]) -> None:

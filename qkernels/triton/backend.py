@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..backend import Activation, Norm, Rotation, Step
+from ..backend import REPLAYED_SIZES, Activation, Norm, Rotation, Step
 from ..cache import AttentionShape, KVCache, PagedBatch
 from ..experts import Bank, LoopedBank
 from ..matrix import Matrix
@@ -19,9 +19,9 @@ from .bank import GroupedBank, are_alike
 from .elementwise import gate, rms_norm
 from .launch import INTERPRETED, target_of
 from .rotate_and_cache import rotate_and_cache
+from .tile_cache import Tuned, read_tuned
 from .tiled_matrix import TiledMatrix
 from .tiles import TOKEN_CLASSES
-from .tuned import Tuned, read_tuned
 
 
 class TritonBackend:
@@ -38,7 +38,7 @@ class TritonBackend:
 
     @property
     def replayed_sizes(self) -> tuple[int, ...]:
-        return () if INTERPRETED else (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
+        return () if INTERPRETED else REPLAYED_SIZES["triton"]
 
     def record(self, step: Step) -> Step:
         # Running it first also compiles its kernels, which must not happen during a capture.

@@ -11,13 +11,15 @@ from torch import Tensor
 from ..experts import Routes
 from ..stack import Block, Stack
 from .launch import launch, target_of
-from .routing import own_tensor, own_tokens
+from .routing import CODES, INPUT_ORDER, own_tensor, own_tokens
 from .tiled_matrix import TiledMatrix
-from .tiles import Tile, dense_tile
+from .tiles import dense_tile
+
+_GATHERED_TOKENS, _GATHERED_COLUMNS = 4, 256
 
 
 def are_alike(stacks: Sequence[Stack]) -> bool:
-    """They are in any checkpoint that one tool has quantized as a whole."""
+    """True of any checkpoint that one tool has quantized as a whole."""
     forms = {tuple((b.matrix.layout, b.zero_columns, b.input_order is None) for b in stack.blocks) for stack in stacks}
     return len(forms) == 1
 
@@ -66,13 +68,13 @@ class _Blocks:
             tile = matrix.tile_for(target, x.dtype, most_tokens, may_use_cublas=False)
             usual_blocks = routes.active * (tokens == 1)
             matrix.launch(
-                result, x, tile, self._most_blocks(choices, tile), usual_blocks, self._routes(routes, sharers)
+                result, x, tile, self._most_blocks(choices, tile.width), usual_blocks, self._routes(routes, sharers)
             )
         else:
             tile = dense_tile(target, x.dtype, most_tokens)
             launch(
                 _dense_matmul,
-                (triton.cdiv(matrix.layout.rows, tile.rows) * self._most_blocks(choices, tile),),
+                (triton.cdiv(matrix.layout.rows, tile.rows) * self._most_blocks(choices, tile.width),),
                 result,
                 *(x.contiguous(), *matrix.tensors, matrix.layout.rows, matrix.layout.columns),
                 self._routes(routes, sharers),
@@ -85,24 +87,24 @@ class _Blocks:
     def _routes(self, routes: Routes, sharers: int) -> tuple[Any, ...]:
         return routes.order, routes.starts, self._offsets, tl.constexpr(self._experts), tl.constexpr(sharers)
 
-    def _most_blocks(self, choices: int, tile: Tile) -> int:
+    def _most_blocks(self, choices: int, block_tokens: int) -> int:
         """Each expert that is used may have one that is not full."""
         used = min(self._experts, choices)
-        return used + (choices - used) // tile.width
+        return used + (choices - used) // block_tokens
 
     def _gathered(self, x: Tensor, routes: tuple[Any, ...], choices: int) -> Tensor:
         """Each choice's input, in its expert's own order."""
-        order, tile = self._first.input_order, Tile(256, 4)
+        order = self._first.input_order
         assert order is not None
-        result, grid = (
-            x.new_empty(choices, len(order)),
-            (self._most_blocks(choices, tile), triton.cdiv(len(order), tile.rows)),
-        )
-        launch(_gather, grid, result, x.contiguous(), order, len(order), routes, COLUMNS=tile.rows, TOKENS=tile.width)
+        result = x.new_empty(choices, len(order))
+        grid = (self._most_blocks(choices, _GATHERED_TOKENS), triton.cdiv(len(order), _GATHERED_COLUMNS))
+        arguments = (result, x.contiguous(), order, len(order), routes)
+        launch(_gather, grid, *arguments, COLUMNS=_GATHERED_COLUMNS, TOKENS=_GATHERED_TOKENS)
         return result
 
 
 def _addressed(block: Block) -> list[Tensor]:
+    """One for each column of the offsets. The codes stand in for what it lacks."""
     matrix = block.matrix
     weight = matrix.operands[:4] if isinstance(matrix, TiledMatrix) else matrix.tensors * 4
     return [*weight, weight[0] if block.input_order is None else block.input_order]
@@ -122,7 +124,7 @@ def _gather(
     if expert < 0:
         return
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    sources = tl.load(own_tensor(order_ptr, routes, expert, 4) + columns, columns < column_count, other=0)
+    sources = tl.load(own_tensor(order_ptr, routes, expert, INPUT_ORDER) + columns, columns < column_count, other=0)
     inside = real_tokens[:, None] & (columns < column_count)
     x = tl.load(x_ptr + inputs[:, None] * column_count + sources, inside, other=0.0)
     tl.store(result_ptr + outputs[:, None] * column_count + columns, x, inside)
@@ -146,7 +148,7 @@ def _dense_matmul(
     if expert < 0:
         return
     rows = (tl.program_id(0) // token_blocks * ROWS + tl.arange(0, ROWS))[:, None]
-    weights_ptrs = weights_ptr + tl.multiple_of(tl.load(routes[2] + expert * 5), 8) + rows.to(tl.int64) * column_count
+    weights_ptrs = own_tensor(weights_ptr, routes, expert, CODES) + rows.to(tl.int64) * column_count
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     for start in range(0, column_count, STEP):
         columns = start + tl.arange(0, STEP)

@@ -47,6 +47,7 @@ def launch(kernel: Any, grid: tuple[int, ...], output: torch.Tensor, /, *args: o
     """Run a kernel whose first argument is `output`, on that tensor's device."""
     # Triton launches on the current device, wherever the tensors are.
     with _made_current(output.device):
+        # Asked for, since the default differs between versions of Triton.
         kernel[grid](output, *args, enable_fp_fusion=True, **options)
 
 

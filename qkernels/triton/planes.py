@@ -112,6 +112,7 @@ def _int4(plane: int, as_bfloat16: bool) -> list[str]:
 
 
 def _int8(plane: int, as_bfloat16: bool) -> list[str]:
+    assert not as_bfloat16, "it has too few bits"
     return _integers(8 * plane, 0xFF, 0x6400, as_bfloat16)
 
 

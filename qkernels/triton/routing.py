@@ -1,12 +1,14 @@
 """How one launch serves all the experts: each program finds its expert and its tokens for itself.
 
 routes: (order, starts, offsets, number of experts, choices that share a row of x). The first two are those of `Routes`.
-        offsets is [experts, 5] int64: how many elements an expert's codes, scales, zeros, table of groups and
-        input order each lie from the first expert's
+        offsets is int64, with a row for each expert: how many elements each of its tensors lies from the first expert's
 """
 
 import triton
 import triton.language as tl
+
+# The columns of `offsets`.
+CODES, SCALES, ZEROS, COLUMN_GROUPS, INPUT_ORDER, TENSORS = map(tl.constexpr, range(6))
 
 
 @triton.jit
@@ -35,13 +37,19 @@ def own_tokens(
 
 @triton.jit
 def own_tensor(first_ptr: tl.tensor, routes: tl.tuple, expert: tl.tensor, WHICH: tl.constexpr) -> tl.tensor:
-    return first_ptr + tl.load(routes[2] + expert * 5 + WHICH)
+    offset = tl.load(routes[2] + expert * TENSORS + WHICH)
+    # Without this promise, the codes would be loaded one at a time.
+    return first_ptr + (tl.multiple_of(offset, 8) if WHICH == CODES else offset)
 
 
 @triton.jit
 def own_weight(weight: tl.tuple, routes: tl.tuple, expert: tl.tensor) -> tl.tuple:
     if routes is not None:
-        codes_ptr = weight[0] + tl.multiple_of(tl.load(routes[2] + expert * 5), 8)
-        scales_ptr, zeros_ptr = own_tensor(weight[1], routes, expert, 1), own_tensor(weight[2], routes, expert, 2)
-        weight = (codes_ptr, scales_ptr, zeros_ptr, own_tensor(weight[3], routes, expert, 3), weight[4])
+        weight = (
+            own_tensor(weight[0], routes, expert, CODES),
+            own_tensor(weight[1], routes, expert, SCALES),
+            own_tensor(weight[2], routes, expert, ZEROS),
+            own_tensor(weight[3], routes, expert, COLUMN_GROUPS),
+            weight[4],
+        )
     return weight

@@ -11,6 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ..backend import SCRATCH_BYTES
 from ..groups import WHOLE_ROW, Groups
 from ..nf4 import NF4_LEVELS
 from ..packing import unpack_nibbles
@@ -18,11 +19,11 @@ from ..weights import CODE_BITS, COLUMN_TILE, QuantizedWeight, Rows, Weight, Wei
 from .launch import Target, launch, target_of
 from .matmul import Format, decode_rows, matmul, matvec, sum_parts
 from .planes import coding_for
-from .tiles import Tile, matmul_tile, token_class
-from .tuned import Tuned, tuned_key
+from .tile_cache import Tuned, tuned_key
+from .tiles import SMALLEST, Tile, matmul_tile, token_class
 
-# Decoded at a time for cuBLAS, which bounds that scratch memory.
-_BAND_BYTES = 16 << 20
+# Decoded at a time for cuBLAS.
+_BAND_BYTES = SCRATCH_BYTES["triton"] // 2
 # A part of the columns has at least this many, so that its loop fills the pipeline.
 _NARROWEST_PART = 512
 
@@ -88,7 +89,7 @@ class TiledMatrix:
         tile = tuned or matmul_tile(
             target, dtype, self.layout.rows, CODE_BITS[self._kind], most_tokens, scale_per_column
         )
-        return tile if may_use_cublas or tile.kernel != "cublas" else Tile(32, 16)
+        return tile if may_use_cublas or tile.kernel != "cublas" else SMALLEST
 
     def launch(self, result: Tensor, x: Tensor, tile: Tile, blocks: int, usual_blocks: int, routes: Any) -> None:
         """Of `blocks` of tokens. `usual_blocks` decides the split, so that a class of sizes needs one compilation."""

@@ -17,6 +17,7 @@ from .launch import Target
 
 # A matmul has one tile for up to each of these numbers of tokens, and one for more.
 TOKEN_CLASSES = (1, 4, 8, 16, 32, 64, 128, 256, 512)
+MANY = 1 << 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +40,14 @@ class Tile:
         return {"num_warps": self.warps, "num_stages": self.stages} | ({"maxnreg": 255} if target.arch else {})
 
 
+CUBLAS = Tile(0, 0, kernel="cublas")
+# For experts, which cuBLAS cannot serve in one launch. It fits every card.
+SMALLEST = Tile(32, 16)
+
+
 def token_class(tokens: int) -> int:
-    """The most tokens of its class, or 0 if there is no limit."""
-    return (*TOKEN_CLASSES, 0)[bisect.bisect_left(TOKEN_CLASSES, tokens)]
+    """The most tokens of its class."""
+    return (*TOKEN_CLASSES, MANY)[bisect.bisect_left(TOKEN_CLASSES, tokens)]
 
 
 def matmul_tile(
@@ -49,30 +55,28 @@ def matmul_tile(
 ) -> Tile:
     if target.interpreted:
         rows = min(triton.next_power_of_2(rows), 2048)
-        return Tile(rows, 1, kernel="matvec") if most_tokens == 1 else Tile(rows, 16 if 0 < most_tokens <= 16 else 64)
+        return Tile(rows, 1, kernel="matvec") if most_tokens == 1 else Tile(rows, 16 if most_tokens <= 16 else 64)
     if not target.has_tensor_cores_for(dtype):
         # A dot without tensor cores costs as much as four or five single tokens.
-        if 0 < most_tokens <= 4:
+        if most_tokens <= 4:
             return Tile(32 if scale_per_column else 64, 1, warps=2, waves=8, kernel="matvec")
-        return Tile(32, 16, waves=4) if 0 < most_tokens <= 32 else Tile(64, 0, kernel="cublas")
+        return Tile(32, 16, waves=4) if most_tokens <= 32 else CUBLAS
     if scale_per_column:
-        return (
-            Tile(64, max(most_tokens, 8), stages=2, waves=4) if 0 < most_tokens <= 64 else Tile(64, 0, kernel="cublas")
-        )
-    if 0 < most_tokens <= 32:
+        return Tile(64, max(most_tokens, 8), stages=2, waves=4) if most_tokens <= 64 else CUBLAS
+    if most_tokens <= 32:
         return Tile(128, max(most_tokens, 8), stages=3, waves=2)
     large = Tile(128, 128, warps=4 if bits == 4 else 8, stages=3)
-    if most_tokens:
+    if most_tokens < MANY:
         return Tile(128, 64, stages=3, waves=2) if most_tokens <= 128 else replace(large, waves=1)
     # From sm_90 on, Triton waits for each product before it decodes the next operand.
-    return Tile(64, 0, kernel="cublas") if target.arch >= 90 else large
+    return CUBLAS if target.arch >= 90 else large
 
 
 def candidate_tiles(target: Target, bits: int, most_tokens: int) -> list[Tile]:
     """What a tuning run tries for 16-bit activations, the table's own first."""
     usual = matmul_tile(target, torch.float16, 128, bits, most_tokens, scale_per_column=False)
     matvecs = [Tile(rows, 1, warps=rows // 32, waves=waves, kernel="matvec") for rows, waves in ((32, 32), (128, 4))]
-    others = [Tile(64, 0, kernel="cublas")] if not 0 < most_tokens <= 16 else matvecs * (most_tokens <= 8)
+    others = [CUBLAS] if most_tokens > 16 else matvecs * (most_tokens <= 8)
     if usual.kernel == "matvec":
         others += [replace(usual, waves=2 * usual.waves), Tile(32, 16, waves=4)]
     elif usual.kernel == "matmul" and usual.waves:
@@ -90,7 +94,7 @@ def dense_tile(target: Target, dtype: torch.dtype, most_tokens: int) -> Tile:
     if target.interpreted:
         return Tile(256, 16)
     if not target.has_tensor_cores_for(dtype):
-        return Tile(32, 16)
+        return SMALLEST
     return Tile(64, 16, stages=4) if most_tokens <= 16 else Tile(128, 64, stages=3)
 
 

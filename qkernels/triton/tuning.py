@@ -12,15 +12,15 @@ from ..samples import least_seconds, random_weight, usual_layout
 from ..weights import CODE_BITS, QuantizedKind
 from .backend import TritonBackend
 from .launch import target_of
+from .tile_cache import tuned_key, write_tuned
 from .tiled_matrix import TiledMatrix
-from .tiles import TOKEN_CLASSES, Tile, candidate_tiles
-from .tuned import tuned_key, write_tuned
+from .tiles import MANY, TOKEN_CLASSES, Tile, candidate_tiles
 
 _KINDS: tuple[QuantizedKind, ...] = ("fp8", "nf4", "int4")
-TUNED_CASES = list(itertools.product(_KINDS, (*TOKEN_CLASSES, 0)))
+TUNED_CASES = list(itertools.product(_KINDS, (*TOKEN_CLASSES, MANY)))
 # A layer of an 8B model, and two narrow shards. Together they are more than any card's L2 cache holds.
 _SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (1920, 5120), (8192, 1408))
-_MANY_TOKENS = 1024
+_MOST_TIMED_TOKENS = 1024
 # Another tile must beat the table's by more than the noise.
 _MARGIN = 0.97
 
@@ -32,25 +32,27 @@ def tune(
     shapes: Sequence[tuple[int, int]] = _SHAPES,
 ) -> Path:
     """Return the file in which the choices are kept. Each is right, since it is compared with the table's tile."""
-    target, tuned = target_of(device), dict[str, Tile]()
+    target = target_of(device)
+    tuned: dict[str, Tile] = {}
     for kind, cases in itertools.groupby(TUNED_CASES, lambda case: case[0]):
         matrices = [TiledMatrix(usual_layout(kind, *shape, dtype), device, tuned) for shape in shapes]
         for matrix in matrices:
             matrix.write_rows(slice(None), random_weight(matrix.layout, device))
         for _, most_tokens in cases:
             key, tiles = tuned_key(kind, dtype, most_tokens), candidate_tiles(target, CODE_BITS[kind], most_tokens)
-            inputs = [
-                torch.randn(most_tokens or _MANY_TOKENS, columns, dtype=dtype, device=device) for _, columns in shapes
-            ]
+            tokens = min(most_tokens, _MOST_TIMED_TOKENS)
+            inputs = [torch.randn(tokens, columns, dtype=dtype, device=device) for _, columns in shapes]
             seconds, expected = {}, None
-            for tuned[key] in tiles:
+            for tile in tiles:
+                # The matrices look their tiles up in this very dict.
+                tuned[key] = tile
                 try:
                     result = matrices[-1].multiply(inputs[-1]).float()
                 except OutOfResources:
                     continue
                 expected = result if expected is None else expected
                 if (result - expected).abs().max() < 0.03 * expected.abs().max():
-                    seconds[tuned[key]] = _seconds(matrices, inputs, device)
+                    seconds[tile] = _seconds(matrices, inputs, device)
             seconds[tiles[0]] = seconds.get(tiles[0], math.inf) * _MARGIN
             tuned[key] = min(seconds, key=seconds.__getitem__)
             on_case(1)

@@ -9,7 +9,15 @@ from tests.ranks import logits_of
 
 TOLERANCE = 1e-4
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-
+SETTINGS = [
+    (1, "torch", None, 30),
+    (2, "torch", "fp8", 3),
+    (3, "cpu", None, 30),
+    (1, "cpu", "nf4", 30),
+    (7, "torch", "nf4", 3),
+]
+# They reach no Triton code that the others do not.
+REPEATS = ("llama", "mistral", "mixtral", "qwen2", "qwen3")
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
@@ -28,16 +36,11 @@ def test_every_family_has_a_tiny_model():
     assert {repr(FAMILIES[model_type]) for model_type, _, _ in MODELS.values()} == set(map(repr, FAMILIES.values()))
 
 
-@pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
-    ("ranks", "backend", "quantization", "decoded"),
+    ("name", "ranks", "backend", "quantization", "decoded"),
     [
-        (1, "torch", None, 30),
-        (2, "torch", "fp8", 3),
-        (3, "cpu", None, 30),
-        (1, "cpu", "nf4", 30),
-        (7, "torch", "nf4", 3),
-        (2, "triton", "nf4", 2),
+        *((name, *setting) for name in MODELS for setting in SETTINGS),
+        *(pytest.param(name, 2, "triton", "nf4", 2, marks=[pytest.mark.slow] * (name in REPEATS)) for name in MODELS),
     ],
 )
 def test_logits_are_those_of_transformers(tiny, name, ranks, backend, quantization, decoded):

@@ -72,7 +72,7 @@ def test_both_streams_are_those_of_transformers_and_the_result_beats_rounding(ti
     assert distance(logits[0], logits[2]) < 0.95 * distance(logits[1], logits[2])
 
 
-@pytest.mark.parametrize(("bits", "group_size"), [(4, None), (8, 100), (4, -1)])
+@pytest.mark.parametrize(("bits", "group_size"), [(4, None), (8, 100), pytest.param(4, -1, marks=pytest.mark.slow)])
 def test_auto_gptq_reads_the_result_as_we_run_it(
     tiny, tmp_path, converted, ids_file, in_this_process, bits, group_size
 ):

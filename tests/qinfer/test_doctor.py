@@ -25,7 +25,7 @@ def test_with_no_gpu_it_checks_the_kernels_and_the_ranks(monkeypatch):
     monkeypatch.setattr("shutil.which", lambda name: None)
     status, output = doctor("--tune")
     assert status == 0, output
-    for expected in (f"torch {torch.__version__}", "GiB free", "passes 12 checks", "between 2 CPU ranks", "nothing to"):
+    for expected in (f"torch {torch.__version__}", "GiB free", "passes 13 checks", "between 2 CPU ranks", "nothing to"):
         assert expected in output
 
 
@@ -34,6 +34,7 @@ def test_with_no_gpu_it_checks_the_kernels_and_the_ranks(monkeypatch):
     [
         ("NCCL_P2P_DISABLE", "Set NCCL_P2P_DISABLE=1:"),
         ("NCCL_SHM_DISABLE", "=1 NCCL_SHM_DISABLE=1:"),
+        ("no graphs", "Use --enforce-eager: with that"),
         ("", "fewer cards"),
     ],
 )
@@ -43,8 +44,8 @@ def test_it_names_what_cures_a_hanging_link_and_a_wrong_graph(monkeypatch, works
         if work.func is probes.probe_links:
             return [probes.Links(1e9, [1 - work.args[0].index])]
         if work.func is probes.probe_kernels:
-            return [[Check("norm and gate, replayed", placement.seats[0].device.index, 0.01)]]
-        if works_with not in work.args[-1]:
+            return [[Check("a replayed step", placement.seats[0].device.index, 0.01, is_replayed=True)]]
+        if works_with not in (*work.args[-1], "graphs" if placement.replays else "no graphs"):
             raise TimeoutError("no answer")
         return [1e-4] * len(works)
 
@@ -54,6 +55,14 @@ def test_it_names_what_cures_a_hanging_link_and_a_wrong_graph(monkeypatch, works
     status, output = doctor()
     assert (status, output.count("FAULT")) == (1, 2)
     assert all(expected in output for expected in (cure, "--enforce-eager", "--pp is quicker", "access to GPU 0"))
+
+
+def test_it_says_how_to_get_the_quick_kernels(monkeypatch):
+    machine = Machine((), why_no_cpu_backend="they were not built. Install gcc")
+    monkeypatch.setattr(examination, "this_machine", lambda: machine)
+    monkeypatch.setattr(examination, "_run", lambda works, *rest: [1e-4] if works[1:] else [[Check("", 0, 1, False)]])
+    [fault] = (each for each in examination.examine(tune=False) if each.is_fault and each.topic == "Kernels")
+    assert (fault.text, fault.advice) == ("it gets the slower torch backend: they were not built", "Install gcc.")
 
 
 def test_a_wrong_kernel_fails_its_own_check():

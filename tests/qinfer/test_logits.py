@@ -17,7 +17,7 @@ TOLERANCE = 1e-4
     ("name", "ranks", "quantization", "backend"),
     [
         ("llama", 1, None, "auto"),
-        ("llama", 4, None, "torch"),
+        pytest.param("llama", 4, None, "torch", marks=pytest.mark.slow),
         ("llama", 5, "nf4", "auto"),
         pytest.param("llama", 2, "fp8", "triton", marks=pytest.mark.slow),
         ("llama-ragged", 4, "nf4", "torch"),
@@ -51,7 +51,7 @@ def test_a_quantized_head_is_fp8(tiny, name, backend):
     assert relative_error(logits, oracle_logits(oracle(tiny(name), quantize_head=True), prompt)) < TOLERANCE
 
 
-@pytest.mark.parametrize("cache", ["fp8", "fp8_e5m2"])
+@pytest.mark.parametrize("cache", ["fp8", pytest.param("fp8_e5m2", marks=pytest.mark.slow)])
 def test_an_fp8_cache_rounds_keys_and_values_and_nothing_else(tiny, cache, caplog):
     prompt = prompt_ids(tiny("llama"), 40)
     expected = oracle_logits(round_cache(oracle(tiny("llama")), cache), prompt)

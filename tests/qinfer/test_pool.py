@@ -17,7 +17,7 @@ from tests.processes import QINFER, eventually, is_alive, workers_of
 LONG_JOB = SamplingParams(n=200, max_tokens=None, ignore_eos=True)
 
 
-@pytest.mark.parametrize(("rank", "busy"), [(0, True), (1, True), (1, False)])
+@pytest.mark.parametrize(("rank", "busy"), [(0, True), pytest.param(1, True, marks=pytest.mark.slow), (1, False)])
 def test_a_killed_worker_fails_the_call_within_seconds(tiny, rank, busy):
     llm = LLM(tiny("phi3"), tensor_parallel_size=2)
     workers = sorted(workers_of(), key=psutil.Process.create_time)

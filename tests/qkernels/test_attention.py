@@ -99,7 +99,7 @@ def test_a_long_sequence_is_split_into_parts(backend, window, monkeypatch):
     assert attention_error(backend, "fp8", torch.float16, 2, 32, shape, longest=310) < 2e-3
 
 
-@pytest.mark.parametrize("soft_cap", [0.05, 2.0, 50.0])
+@pytest.mark.parametrize("soft_cap", [0.05, pytest.param(2.0, marks=pytest.mark.slow), 50.0])
 def test_scores_may_be_capped(backend, soft_cap):
     shape = AttentionShape(group_size=2, head_offset=1, scale=0.5, window=20, soft_cap=soft_cap)
     assert attention_error(backend, "fp8", torch.float32, 2, 64, shape) < 1e-5

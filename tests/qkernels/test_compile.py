@@ -11,7 +11,7 @@ from benchmarks.stand_in import CARDS
 from tests.processes import ROOT
 
 # Instructions for each weight, or each cached byte, of the best known Triton loops: with 16 tokens in float16, and on
-# a T4 with one token too. sm_80 and sm_89 are held to sm_86's.
+# a T4 with one token too.
 BEST_KNOWN = {
     75: {("int4/128 float16 x1", "matvec"): 5.2, ("int4/128 float16 x16", "matmul"): 25},
     86: {
@@ -27,6 +27,8 @@ BEST_KNOWN = {
         ("fp8 cache float16 4x128", "attend, decode"): 6.4,
     },
 }
+# They get its tiles, and at least its shared memory.
+LIKE_SM86 = (80, 89)
 
 
 def run_compiling(module, *arguments):
@@ -38,11 +40,14 @@ def run_compiling(module, *arguments):
 
 
 @pytest.mark.parametrize(
-    "flags", [pytest.param([], id="each"), pytest.param(["--all"], marks=pytest.mark.slow, id="all")]
+    ("arch", "flags"),
+    [
+        *((arch, "--match=x16|4x128" if arch in LIKE_SM86 else "--match=") for arch in CARDS),
+        *(pytest.param(arch, "--all", marks=pytest.mark.slow) for arch in CARDS),
+    ],
 )
-@pytest.mark.parametrize("arch", CARDS)
 def test_every_kernel_fits_the_card_and_is_as_lean_as_the_best_known(arch, flags):
-    kernels = run_compiling("benchmarks.kernels", arch, "--json", *flags)
+    kernels = run_compiling("benchmarks.kernels", arch, "--json", flags)
     for kernel in kernels:
         assert kernel["spilled_bytes"] == 0, kernel
         assert kernel["shared_bytes"] <= CARDS[arch][0], kernel
@@ -59,7 +64,7 @@ def test_every_kernel_fits_the_card_and_is_as_lean_as_the_best_known(arch, flags
             assert kernel["load_bits"] == 128 or is_bound_otherwise, kernel
             assert kernel["tensor_cores"] == (arch >= 80), kernel
     instructions = {(kernel["case"], kernel["kernel"]): kernel["instructions"] for kernel in kernels}
-    for case, best in BEST_KNOWN.get(arch, BEST_KNOWN[86]).items():
+    for case, best in BEST_KNOWN[86 if arch in LIKE_SM86 else arch].items():
         assert 1 < instructions[case] <= 1.15 * best, case
 
 

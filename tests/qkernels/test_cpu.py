@@ -1,5 +1,7 @@
 """What only the cpu backend has. Its kernels are also in the tests of every backend."""
 
+import re
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +13,7 @@ from qkernels import WHOLE_ROW, CpuBackend, DenseWeight, Norm, WeightLayout, qua
 from qkernels.cpu import library as library_module
 from qkernels.cpu.library import UnavailableError
 from tests.models import relative_error
+from tests.processes import ROOT
 from tests.qkernels.conftest import TOLERANCES
 from tests.qkernels.weights import LEVELS, random_weight
 
@@ -106,11 +109,13 @@ def test_a_replay_repeats_kernels_and_pytorch_calls_in_memory_that_does_not_grow
         for _ in range(20):
             x = matrix.multiply(cpu_backend.rms_norm(x, norm, torch.float32))
             addresses.add(x.data_ptr())
+            x = (x / x.abs().amax(dim=1, keepdim=True)).flip(1)
+            addresses.add(x.data_ptr())
         x += source.aminmax().max
         result[:] = tiny.multiply(x.index_select(1, torch.arange(63, -1, -1)))
 
     replay = cpu_backend.record(step)
-    assert len(addresses) <= 4
+    assert len(addresses) <= 6
     source.normal_()
     step()
     expected = result.clone()
@@ -134,10 +139,23 @@ def test_all_ranks_get_the_same_sum_round_after_round(cpu_backend):
             assert all(torch.equal(own, a.float() + b + c) for own, (a, b, c) in zip(sums, shares, strict=True))
 
 
+def test_the_checksum_that_tells_a_stale_library_is_that_of_the_sources():
+    sources = "".join(path.read_text() for path in sorted(ROOT.glob("qkernels/cpu/c/*.[ch]")))
+    checksum = zlib.crc32(re.sub(r"sources_checksum = \w+", "", sources).encode())
+    assert checksum == library_module._SOURCES_CHECKSUM, f"Write 0x{checksum:08X} in library.py and in runtime.c."
+    assert f"sources_checksum = 0x{checksum:08X};" in sources
+
+
+@pytest.mark.parametrize("kind", ["dense", *LEVELS])
+def test_no_tokens_give_no_rows(cpu_backend, kind):
+    matrix, _ = matrix_of(cpu_backend, kind, 17, 64, 64, torch.float32)
+    assert matrix.multiply(torch.empty(0, 64)).shape == (0, 17)
+
+
 def test_a_missing_damaged_or_stale_library_is_explained(cpu_backend, monkeypatch, tmp_path):
     damaged, built = tmp_path / "_kernels.so", list(library_module._built_files())
     damaged.write_text("not a library")
-    monkeypatch.setattr(library_module, "_INTERFACE_VERSION", -1)
+    monkeypatch.setattr(library_module, "_SOURCES_CHECKSUM", -1)
     for files, reason in (([], "needs a C compiler"), ([damaged], "cannot be loaded"), (built, "another version")):
         monkeypatch.setattr(library_module, "_built_files", files.copy)
         with pytest.raises(UnavailableError, match=reason):

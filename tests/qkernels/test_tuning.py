@@ -11,8 +11,8 @@ from qkernels import load_backend
 from qkernels.samples import usual_layout
 from qkernels.triton import tuning
 from qkernels.triton.launch import target_of
+from qkernels.triton.tile_cache import tuned_path
 from qkernels.triton.tiles import candidate_tiles
-from qkernels.triton.tuned import tuned_path
 from tests.processes import ROOT
 from tests.ranks import DEVICE
 

@@ -199,7 +199,8 @@ static void write_totals(const Product *p, const Panel *panel, const floats *tot
     }
 }
 
-// The tile stays in the second-level cache, and the rows of x that meet all its panels in the first.
+// The tile stays in the second-level cache, and the rows of x that meet all its panels in the first. With the
+// totals it takes 266 KiB of stack, about half of the least that a thread gets from glibc or macOS.
 static void multiply_tile_rows(const Product *p, const Panel *panels, count panel_count, count first_token,
                                count tokens) {
     const Matrix *m = &p->given.matrix;
@@ -262,6 +263,8 @@ static void multiply_tiles(const void *job, count first, count stop) {
 }
 
 KERNEL(multiply, Multiply) {
+    if (!a->tokens)
+        return;
     const Matrix *m = &a->matrix;
     const bool rounds = m->codes.type >= NF4 && a->x.type != FLOAT32 && m->shared >= 32;
     const Product product = {*a, rounds ? MIN(m->shared, 64) : 0, 4 * (m->columns + X_PADDING)};

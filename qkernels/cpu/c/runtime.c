@@ -8,8 +8,8 @@
 
 #include "common.h"
 
-// It rises with every change to a kernel's arguments, so that a stale build is not called.
-EXPORTED const int interface_version = 1;
+// Of all these files, so that an older build is never called. A test says when it must change, and to what.
+EXPORTED const uint32_t sources_checksum = 0x3EE95A17;
 
 // Those that this processor can run, the quickest first.
 EXPORTED const char *instruction_sets(void) {

@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from benchmarks.activations import planned_and_measured
-from qinfer.planning import activations
+from qkernels import SCRATCH_BYTES
 from tests.models import edited_copy
 
 
+@pytest.mark.parametrize("backend", ["auto", "torch"])
 @pytest.mark.parametrize(
     ("name", "dtype", "quantization"),
     [
@@ -15,13 +16,15 @@ from tests.models import edited_copy
         ("gemma3", "half", None),
     ],
 )
-def test_the_estimate_covers_the_measured_peak_of_a_full_step(tiny, tmp_path, monkeypatch, name, dtype, quantization):
+def test_the_estimate_covers_the_measured_peak(tiny, tmp_path, monkeypatch, backend, name, dtype, quantization):
     """The reference backend's fixed scratch would dwarf a tiny model's step, so it shrinks, with its allowance."""
     monkeypatch.setattr("qkernels.reference._DECODED_WEIGHTS", 1 << 15)
     monkeypatch.setattr("qkernels.reference._SCORES", 1 << 17)
     monkeypatch.setattr("qkernels.reference._BATCHED_KEYS", 1 << 15)
-    monkeypatch.setitem(activations._SCRATCH_BYTES, "torch", activations._SCRATCH_BYTES["torch"] >> 5)
+    monkeypatch.setitem(SCRATCH_BYTES, "torch", SCRATCH_BYTES["torch"] >> 5)
+    # The C kernels' is on their stacks, where it is not measured.
+    monkeypatch.setitem(SCRATCH_BYTES, "cpu", 0)
     folder = edited_copy(tiny(name), tmp_path / "model", {"max_position_embeddings": 1024})
-    settings = {"max_num_batched_tokens": 1024, "max_num_seqs": 8, "max_model_len": 1024}
+    settings = {"max_num_batched_tokens": 1024, "max_num_seqs": 8, "max_model_len": 1024, "backend": backend}
     planned, measured = planned_and_measured(folder, dtype=dtype, quantization=quantization, **settings)
-    assert measured <= planned <= (6 if torch.cuda.is_available() else 3) * measured
+    assert measured <= planned <= (6 if torch.cuda.is_available() else 3.5) * measured

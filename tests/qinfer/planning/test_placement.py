@@ -34,12 +34,27 @@ def test_auto_picks_what_the_oldest_card_in_use_can_run(gpus, options, backend, 
     assert (placement.backend, placement.dtype) == (backend, dtype)
 
 
-def test_without_the_c_kernels_it_says_why_it_is_slow_unless_that_was_asked_for(caplog):
+def test_the_c_kernels_never_get_a_gpu():
+    assert not placed(L4, backend="CPU").on_gpu
+
+
+@pytest.mark.parametrize(
+    ("gpus", "lacks", "words"),
+    [
+        ([], {"lack": "it was not built"}, "it was not built"),
+        ([PASCAL], {}, "P40 is older than a T4"),
+        ([L4], {"has_triton": False}, "pip install triton"),
+        ([L4], {"has_compiler": False}, "gcc and python3-dev"),
+    ],
+)
+def test_a_fall_back_to_torch_says_why_unless_that_was_asked_for(caplog, gpus, lacks, words):
     for options in ({}, {"backend": "torch"}):
-        placement = placed(lack="it was not built", **options)
+        placement = placed(*gpus, **lacks, **options)
         assert placement.backend == "torch"
         placement.announce()
-    assert caplog.messages == ["Using the slower torch backend in the place of the cpu one: it was not built."]
+    [message] = caplog.messages
+    assert message.startswith("Using the slower torch backend")
+    assert words in message
 
 
 def test_ranks_share_cards_over_gloo_only_if_they_must(caplog):
@@ -58,7 +73,7 @@ def test_ranks_share_cards_over_gloo_only_if_they_must(caplog):
         ([], {"backend": "triton", "has_triton": False}, "not installed"),
         ([], {"backend": "triton", "dtype": "bfloat16"}, "interpreter"),
         ([], {"backend": "cpu", "lack": "it was not built"}, "it was not built"),
-        ([L4], {"backend": "cpu", "device": "cuda"}, "Leave one of them out"),
+        ([L4], {"backend": "CPU", "device": "cuda"}, "Leave one of them out"),
         ([T4], {"dtype": "bfloat16"}, "T4 has no bfloat16"),
     ],
 )

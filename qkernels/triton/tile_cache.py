@@ -14,13 +14,13 @@ import triton
 
 from ..weights import CODE_BITS
 from .launch import Target
-from .tiles import TOKEN_CLASSES, Tile, candidate_tiles
+from .tiles import MANY, TOKEN_CLASSES, Tile, candidate_tiles
 
 Tuned = Mapping[str, Tile]
 
 
 def tuned_key(kind: str, dtype: torch.dtype, most_tokens: int) -> str:
-    return f"{kind} {dtype.itemsize * 8}-bit {most_tokens or 'many'}"
+    return f"{kind} {dtype.itemsize * 8}-bit {'many' if most_tokens == MANY else most_tokens}"
 
 
 def tuned_path(target: Target) -> Path:
@@ -34,7 +34,7 @@ def read_tuned(target: Target) -> Tuned:
         stored = json.loads(tuned_path(target).read_bytes())
     except (OSError, ValueError):
         return {}
-    cases = itertools.product(CODE_BITS.items(), (*TOKEN_CLASSES, 0)) if isinstance(stored, dict) else ()
+    cases = itertools.product(CODE_BITS.items(), (*TOKEN_CLASSES, MANY)) if isinstance(stored, dict) else ()
     return {
         key: tile
         for (kind, bits), most_tokens in cases
