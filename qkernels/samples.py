@@ -3,10 +3,11 @@
 import itertools
 import math
 import time
+from collections.abc import Callable
 
 import torch
 
-from .backend import Backend, Step
+from .backend import Backend
 from .cache import PAGE_TOKENS, CacheLayout, KVCache, PagedBatch
 from .fp8 import E4M3_MAX
 from .groups import Groups
@@ -72,7 +73,7 @@ def scattered_batch(lengths: list[int], counts: list[int], device: torch.device)
     return PagedBatch(slots_, starts, lengths_, pages_, firsts, counts.count(1), max(counts))
 
 
-def least_seconds(step: Step, device: torch.device, repeats: int = 5) -> float:
+def least_seconds(step: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
     times = []
     for _ in range(repeats):
         _wait_for(device)

@@ -29,7 +29,11 @@ from . import probes
 _KERNEL_PATIENCE_S = 180.0
 _ALL_REDUCE_PATIENCE_S = 60.0
 # Each gives up one more way between the cards. With none of them, it is the CUDA graphs that are given up.
-_NCCL_CURES = ({}, {"NCCL_P2P_DISABLE": "1"}, {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"})
+_NCCL_CURES: tuple[dict[str, str], ...] = (
+    {},
+    {"NCCL_P2P_DISABLE": "1"},
+    {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"},
+)
 _SLOW_LINK_BYTES_PER_S = 4e9
 _LEAST_SHARED_MEMORY_BYTES = GIB // 2
 
