@@ -7,14 +7,14 @@ import itertools
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 import click
 import torch
 
-from qkernels import Matrix, WeightKind, load_backend
+from qkernels import WeightKind, WeightLayout, load_backend
 from qkernels.samples import least_seconds, packed, random_weight, usual_layout
 
 from .contenders import Contender, Loaded, Qinfer, Transformers, describe_machine, in_fresh_process
@@ -29,24 +29,30 @@ _CPU = torch.device("cpu")
 
 
 def print_matmuls(rounds: int) -> None:
-    backend, x, plain = load_backend("cpu"), torch.randn(1, 2048).bfloat16(), torch.ones(_STREAMED_BYTES // 4)
-    print("| One-token matmul | GB/s | Plain read, GB/s | Ratio |\n|---|---|---|---|")
+    """In the cache, a matmul shows the limit that its own arithmetic sets."""
+    plain = torch.ones(_STREAMED_BYTES // 4)
+    print("| One-token matmul | GB/s | Plain read, GB/s | Ratio | In the cache, GB/s |\n" + "|---" * 5 + "|")
     kinds: tuple[WeightKind, ...] = ("dense", "fp8", "nf4", "int4", "int8")
     for kind in kinds:
-        layout = usual_layout(kind, 8192, 2048, torch.bfloat16)
-        weight = random_weight(layout, _CPU)
-        matrices = [packed(backend, layout, weight) for _ in range(_STREAMED_BYTES // layout.nbytes)]
+        large, small = (usual_layout(kind, rows, 2048, torch.bfloat16) for rows in (8192, 1024))
+        streamed, cached = _matmuls(large, _STREAMED_BYTES // large.nbytes, 1), _matmuls(small, 1, 100)
+        turns = [(streamed(), plain.nbytes / least_seconds(plain.sum, _CPU), cached()) for _ in range(3 * rounds)]
+        own, limit, unbound = (statistics.median(each) / 1e9 for each in zip(*turns, strict=True))
+        ratio = statistics.median(one / other for one, other, _ in turns)
+        print(f"| {kind} | {own:.1f} | {limit:.1f} | {ratio:.2f} | {unbound:.0f} |", flush=True)
 
-        def multiply(matrices: Sequence[Matrix] = matrices) -> None:
-            for matrix in matrices:
-                matrix.multiply(x)
 
-        step, nbytes = backend.record(multiply), layout.nbytes * len(matrices)
-        pairs = [
-            (nbytes / least_seconds(step, _CPU), plain.nbytes / least_seconds(plain.sum, _CPU)) for _ in range(rounds)
-        ]
-        own, limit = (statistics.median(each) / 1e9 for each in zip(*pairs, strict=True))
-        print(f"| {kind} | {own:.1f} | {limit:.1f} | {own / limit:.2f} |", flush=True)
+def _matmuls(layout: WeightLayout, copies: int, passes: int) -> Callable[[], float]:
+    """Return what measures them, in bytes a second."""
+    backend, weight, x = load_backend("cpu"), random_weight(layout, _CPU), torch.randn(1, layout.columns).bfloat16()
+    matrices = [packed(backend, layout, weight) for _ in range(copies)] * passes
+
+    def multiply() -> None:
+        for matrix in matrices:
+            matrix.multiply(x)
+
+    step = backend.record(multiply)
+    return lambda: layout.nbytes * len(matrices) / least_seconds(step, _CPU)
 
 
 def _speeds(loaded: dict[str, Loaded], slow: str, rounds: int) -> dict[str, list[float]]:
