@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 # As in c/runtime.c.
-_SOURCES_CHECKSUM = 0x3EE95A17
+_SOURCES_CHECKSUM = 0x71E6016E
 # In the order of the C enum.
 _TYPES = (torch.float32, torch.float16, torch.bfloat16, "fp8", "fp8_e5m2", "nf4", "int4", "int8")
 _TYPE_NUMBERS: dict[object, int] = {each: number for number, each in enumerate(_TYPES)}

@@ -36,7 +36,9 @@ def matrix_of(backend, kind, rows, columns, group_size, dtype):
         weight, values = random_weight(kind, rows, columns, group_size, dtype)
         layout = WeightLayout(kind, rows, columns, dtype, weight.groups)
     matrix = backend.allocate(layout, CPU)
-    matrix.write_rows(slice(0, rows), weight)
+    # Whole panels are packed at once, but not the last, whose rows are out of order.
+    order = torch.tensor([*range(rows - 2), rows - 1, rows - 2])
+    matrix.write_rows(order, weight.cut_rows(order))
     return matrix, values
 
 

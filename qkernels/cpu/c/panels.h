@@ -176,19 +176,50 @@ INLINE void spread(Type type, const char *panel, count place, count height, cons
     }
 }
 
+// The codes of LANES rows at once, a square of units at a time: several times quicker than spreading each row.
+INLINE void transpose(Type type, const char *panel, const char *rows, count units) {
+    for (count first = 0; first < units; first += LANES) {
+        const count start = MIN(first, units - LANES);
+        floats square[LANES], next[LANES];
+        UNROLLED for (int row = 0; row < LANES; row++)
+            square[row] = load(rows + (row * units + start) * 4);
+        UNROLLED for (int round = 1; round < LANES; round *= 2) {
+            UNROLLED for (int i = 0; i < LANES; i += 2) {
+                next[i / 2] = evens(square[i], square[i + 1]);
+                next[(LANES + i) / 2] = odds(square[i], square[i + 1]);
+            }
+            memcpy(square, next, sizeof square);
+        }
+        uint32_t words[LANES * LANES];
+        memcpy(words, square, sizeof words);
+        for (int i = 0; i < LANES * LANES; i++)
+            words[i] = reordered(type, words[i]);
+        memcpy((char *)panel + start * sizeof(floats), words, sizeof words);
+    }
+}
+
+INLINE bool fills_panel(const Panel *panel, const int64_t *rows, count row_count) {
+    bool fills = panel->height == LANES && row_count >= LANES;
+    for (int i = 0; fills && i < LANES; i++)
+        fills = rows[i] == panel->first_row + i;
+    return fills;
+}
+
 static void write_some_rows(const void *job, count first, count stop) {
     const WriteRows *a = job;
     const Matrix *m = &a->matrix;
     const Type type = m->codes.type;
     const count row_bytes = m->columns * bits_of(type) / 8;
-    for (count i = first; i < stop; i++) {
-        count row = ((const int64_t *)a->rows.data)[i];
-        Panel p = panel_at(m, panel_of_row(m, row));
-        count place = row - p.first_row;
+    const int64_t *rows = (const int64_t *)a->rows.data;
+    for (count i = first, transposed = first; i < stop; i++) {
+        Panel p = panel_at(m, panel_of_row(m, rows[i]));
+        count place = rows[i] - p.first_row;
         const char *codes = a->codes.data + i * row_bytes;
         if (type == FLOAT32)
             spread(FLOAT32, p.codes, place, p.height, codes, row_bytes / 8, 8);
-        else
+        else if (row_bytes >= 4 * LANES && fills_panel(&p, rows + i, stop - i))
+            transpose(type, p.codes, codes, row_bytes / 4), transposed = i + LANES;
+        else if (i >= transposed)
             spread(type, p.codes, place, p.height, codes, row_bytes / 4, 4);
         if (p.scales && m->scales.type == FLOAT32)
             spread(FLOAT32, p.scales, place, p.height, element(a->scales, i * m->groups), m->groups, 4);

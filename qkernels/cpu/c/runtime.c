@@ -9,7 +9,7 @@
 #include "common.h"
 
 // Of all these files, so that an older build is never called. A test says when it must change, and to what.
-EXPORTED const uint32_t sources_checksum = 0x3EE95A17;
+EXPORTED const uint32_t sources_checksum = 0x71E6016E;
 
 // Those that this processor can run, the quickest first.
 EXPORTED const char *instruction_sets(void) {
