@@ -25,7 +25,13 @@ def test_with_no_gpu_it_checks_the_kernels_and_the_ranks(monkeypatch):
     monkeypatch.setattr("shutil.which", lambda name: None)
     status, output = doctor("--tune")
     assert status == 0, output
-    for expected in (f"torch {torch.__version__}", "GiB free", "passes 13 checks", "between 2 CPU ranks", "nothing to"):
+    for expected in (
+        f"torch {torch.__version__.partition('+')[0]}",
+        "GiB free",
+        "passes 13 checks",
+        "between 2 CPU ranks",
+        "nothing to",
+    ):
         assert expected in output
 
 
