@@ -104,7 +104,9 @@ def attention_tile(target: Target, cache: KVCache, group_size: int, decoding: bo
     if target.interpreted:
         return Tile(group_rows if decoding else 128, 128)
     if not target.has_tensor_cores_for(dtype):
-        return Tile(min(group_rows, 8), 16, warps=4, waves=4) if decoding else Tile(16, 16, warps=8)
+        # Four warps would leave each thread less than a 128-bit load of a narrow head.
+        warps = 2 if head_dim <= 64 else 4
+        return Tile(min(group_rows, 8), 16, warps=warps, waves=16 // warps) if decoding else Tile(16, 16, warps=8)
     if decoding:
         cached = 8192 // (triton.next_power_of_2(head_dim) * cache.keys.itemsize)
         # The look-up of the pages uses up stages. With fewer than five, keys and values get only one buffer.
