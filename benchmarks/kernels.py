@@ -114,7 +114,8 @@ def _cases(arch: int, everything: bool) -> Iterator[Case]:
         dtypes = list(dict.fromkeys([_HALF, usual, _FLOAT]))
         formats = [*main_formats, ("fp8", 128), ("nf4", 8), ("int4", 64), ("int4", 32), ("int4", WHOLE_ROW)]
         formats += [("int4", None), ("int8", 128)]
-        matmuls = [(*f, *rest) for f in formats for rest in itertools.product(dtypes, [*TOKEN_CLASSES, 2048])]
+        # After the short list: cases that share a kernel are reported once, under the first one's name.
+        matmuls += [(*f, *rest) for f in formats for rest in itertools.product(dtypes, [*TOKEN_CLASSES, 2048])]
         formats = [*main_formats, ("int4", None), ("dense", 1)]
         experts = [(*f, *rest) for f in formats for rest in itertools.product(dtypes, [1, 16, 2048])]
         kinds: list[CacheKind] = ["plain", "fp8", "fp8_e5m2"]
