@@ -8,6 +8,8 @@ from .backend import (
     Activation,
     Backend,
     BackendName,
+    ClampedSwiglu,
+    HeadPlaces,
     Norm,
     Rotation,
     Step,
@@ -22,10 +24,12 @@ from .codecs.tensor_specs import PerGroup
 from .cpu.backend import CpuBackend
 from .cpu.library import instruction_sets
 from .cpu.library import why_unavailable as why_no_cpu_backend
-from .experts import ExpertWeights, Routes, choose_experts, expert_weights
+from .delta import MOST_SAVING_TOKENS, DeltaRule, DeltaShape, RecurrentState, StateBatch
+from .experts import ExpertBias, ExpertWeights, Routes, SigmoidRouter, choose_experts, expert_weights
 from .fused_weight import FusedWeight, WeightSegment
 from .groups import WHOLE_ROW, Groups, RaggedGroups
 from .hadamard import HADAMARD_BLOCK, InputTransform, hadamard
+from .latent import LatentAttention
 from .matrix import Matrix
 from .packing import pack_nibbles, unpack_nibbles
 from .quantize import quantize_as, quantize_fp8, quantize_nf4, quantize_rotated
@@ -45,6 +49,7 @@ __all__ = [
     "GRID_SCALE_BITS",
     "GRID_WIDTHS",
     "HADAMARD_BLOCK",
+    "MOST_SAVING_TOKENS",
     "NF4_BLOCK",
     "NF4_LEVELS",
     "NOT_FINITE",
@@ -62,13 +67,19 @@ __all__ = [
     "BackendName",
     "CacheKind",
     "CacheLayout",
+    "ClampedSwiglu",
     "CpuBackend",
+    "DeltaRule",
+    "DeltaShape",
     "DenseWeight",
+    "ExpertBias",
     "ExpertWeights",
     "FusedWeight",
     "Groups",
+    "HeadPlaces",
     "InputTransform",
     "KVCache",
+    "LatentAttention",
     "Matrix",
     "Norm",
     "PagedBatch",
@@ -76,10 +87,13 @@ __all__ = [
     "QuantizedKind",
     "QuantizedWeight",
     "RaggedGroups",
+    "RecurrentState",
     "Rotation",
     "Routes",
     "Rows",
     "SamplingSettings",
+    "SigmoidRouter",
+    "StateBatch",
     "Step",
     "TorchBackend",
     "Weight",

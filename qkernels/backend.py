@@ -2,23 +2,33 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .arena import Memory
 from .cache import AttentionShape, KVCache, PagedBatch
-from .experts import ExpertWeights, Routes
+from .delta import DeltaRule, RecurrentState, StateBatch
+from .experts import ExpertBias, ExpertWeights, Routes, SigmoidRouter
 from .fused_weight import FusedWeight
 from .hadamard import InputTransform
+from .latent import LatentAttention
 from .matrix import Matrix
+from .norm import Norm as Norm
 from .sampling import SamplingSettings
 from .weights import WeightLayout
 
+
+class ClampedSwiglu(NamedTuple):
+    """gpt-oss's gate: (up + 1) * gate * sigmoid(alpha * gate), with `gate` at most `limit`, and `up` within it."""
+
+    alpha: float
+    limit: float
+
+
 BackendName = Literal["torch", "triton", "cpu"]
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh"] | ClampedSwiglu
 Step = Callable[[], None]
 
 # Far enough below float16's largest number that rounding cannot reach it.
@@ -44,23 +54,28 @@ def band_bytes(arch: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Norm:
-    """An RMS norm over the last axis. `weight` is float32."""
-
-    weight: Tensor
-    eps: float
-
-    def apply(self, x: Tensor) -> Tensor:
-        """Return the float32 result, in plain PyTorch."""
-        return F.rms_norm(x.float(), self.weight.shape, self.weight, self.eps)
-
-
-@dataclass(frozen=True, slots=True)
 class Rotation:
     """RoPE's float32 factors, [tokens, n] each. They rotate the first 2n features of a head, feature i with i + n."""
 
     cos: Tensor
     sin: Tensor
+    query_scales: Tensor | None = None  # [tokens], a factor for the whole of each token's queries
+
+
+class HeadPlaces(NamedTuple):
+    """Where a token's queries, keys and values are among the heads of its projection. Other heads are skipped."""
+
+    queries: int  # how many there are
+    query_step: int  # query h is head h * query_step
+    first_key: int | None  # None if there are none: the layer reads another's cache, and stores nothing
+    first_value: int | None  # it may be `first_key`: the values then start from the keys before their norm
+    value_eps: float | None = None  # if given, values get an RMS norm without weights
+
+    @classmethod
+    def usual(cls, qkv: Tensor, cache: KVCache) -> "HeadPlaces":
+        """Return the places of all queries, then all keys, then all values."""
+        queries = qkv.shape[1] - 2 * cache.keys.shape[1]
+        return cls(queries, 1, queries, queries + cache.keys.shape[1])
 
 
 class Backend(Protocol):
@@ -99,29 +114,87 @@ class Backend(Protocol):
         """Return [tokens, width] normalized, `then` transformed, as `dtype`. `update` is first added to x, in place."""
 
     def rotate_and_cache(
-        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotation: Rotation, cache: KVCache, slots: Tensor
+        self,
+        qkv: Tensor,
+        norms: tuple[Norm, Norm] | None,
+        rotation: Rotation,
+        cache: KVCache,
+        slots: Tensor,
+        places: HeadPlaces | None = None,
     ) -> Tensor:
         """Normalize and rotate queries and keys, store keys and values, and return the queries.
 
-        qkv:    [tokens, heads + 2 * kv_heads, head_dim], contiguous. If it is wider than the cache's compute type, it
-                saturates at FLOAT16_LIMIT
-        result: [tokens, heads, head_dim], in the compute type
+        qkv:    [tokens, all heads, head_dim], contiguous. If it is wider than the cache's compute type, it saturates
+                at FLOAT16_LIMIT. Without `places`, they are the usual ones
+        result: [tokens, query heads, head_dim], in the compute type
         """
 
-    def attend(self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape) -> Tensor:
-        """Return causal attention, [tokens, heads, head_dim] like `queries`. The step's own keys are in the cache."""
+    def attend(
+        self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Return causal attention, [tokens, heads, head_dim] like `queries`. The step's own keys are in the cache.
 
-    def gate(self, gate_up: Tensor, activation: Activation, then: InputTransform | None = None) -> Tensor:
-        """Return activation(gate) * up for [tokens, 2 * width], the gate first. The result is `then` transformed."""
+        `sinks` is a float32 logit for each head, which joins the softmax as it is, and has no value.
+        """
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        compressed: Tensor,
+        layer: LatentAttention,
+        rotation: Rotation,
+        cache: KVCache,
+        batch: PagedBatch,
+    ) -> Tensor:
+        """Store the step's latents and keys, and return causal attention. All tensors have the compute type.
+
+        queries:    [tokens, heads, plain_dim + rotated features], contiguous
+        compressed: [tokens, latent_dim + rotated features], before the norm and RoPE. Its rows may be apart
+        result:     [tokens, heads, value_dim]
+        """
+
+    def delta_rule(
+        self, projected: Tensor, rates: Tensor, rule: DeltaRule, state: RecurrentState, batch: StateBatch
+    ) -> Tensor:
+        """Run the convolution, the gated delta rule, the norm and the output gate, and save the states.
+
+        projected: [tokens, channels + value_heads * value_dim], contiguous
+        rates:     [tokens, 2 * value_heads], contiguous float32
+        result:    [tokens, value_heads * value_dim], in the type of `projected`
+        """
+
+    def gate(
+        self,
+        gate_up: Tensor,
+        activation: Activation,
+        then: InputTransform | None = None,
+        bias: ExpertBias | None = None,
+    ) -> Tensor:
+        """Return activation(gate) * up for [tokens, 2 * width] + `bias`, the gate first, `then` transformed."""
+
+    def preferences(self, scores: Tensor, router: SigmoidRouter) -> Tensor:
+        """Return what a sigmoid router chooses its experts by: float32 [tokens, experts], like `scores`."""
 
     def route(self, scores: Tensor, active: int) -> Routes:
-        """Send each token to its `active` best experts. `scores` is the router's [tokens, experts], contiguous.
+        """Send each token to its `active` best experts. `scores` is [tokens, experts], contiguous.
 
         The choice involves no rounding, so the same scores give the same routes on every device.
         """
 
-    def combine(self, results: Tensor, scores: Tensor, routes: Routes, normalized: bool) -> Tensor:
-        """Return [tokens, width]: the experts' results, [choices, width], summed with their `expert_weights`."""
+    def combine(
+        self,
+        results: Tensor,
+        scores: Tensor,
+        routes: Routes,
+        normalized: bool,
+        sigmoid: bool = False,
+        scales: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """Return [tokens, width]: the experts' results, [choices, width], summed with their `expert_weights`.
+
+        `bias` is float32 [experts, width], and is added to each expert's results before they are weighted.
+        """
 
     def sample(self, logits: Tensor, settings: Sequence[SamplingSettings]) -> Tensor:
         """Return a token for each row of contiguous logits, or NOT_FINITE. The host does not wait for them."""

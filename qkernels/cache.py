@@ -57,6 +57,7 @@ class CacheLayout:
     kv_heads: int
     head_dim: int
     dtype: torch.dtype  # the compute dtype
+    value_dim: int | None = None  # if it is not `head_dim`, as in latent attention
 
     @property
     def page_bytes(self) -> int:
@@ -66,16 +67,16 @@ class CacheLayout:
         return [pages * size for size in _tensor_bytes_of_a_page(self)]
 
     def empty(self, pages: int, memory: Memory) -> KVCache:
-        slots = (pages, self.kv_heads, PAGE_TOKENS)
+        slots, dims = (pages, self.kv_heads, PAGE_TOKENS), (self.head_dim, self.value_dim or self.head_dim)
         if widths := CACHE_WIDTHS.get(self.kind):
             keys, values = (
-                empty_in(memory, (*slots, entry_bytes(bits, self.head_dim)), torch.uint8) for bits in widths
+                empty_in(memory, (*slots, entry_bytes(*each)), torch.uint8) for each in zip(widths, dims, strict=True)
             )
             return KVCache(
                 self.kind, self.dtype, keys, values, *(empty_in(memory, (*slots, 2), torch.float16) for _ in widths)
             )
         dtype = self.dtype if self.kind == "plain" else torch.uint8
-        keys, values = (empty_in(memory, (*slots, self.head_dim), dtype) for _ in range(2))
+        keys, values = (empty_in(memory, (*slots, dim), dtype) for dim in dims)
         scales = (empty_in(memory, slots, torch.float32) if self.kind == "fp8" else None for _ in range(2))
         return KVCache(self.kind, self.dtype, keys, values, *scales)
 

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from .fused_weight import FusedWeight
 
+# Sigmoids can all round to zero, so this is added to their sum.
+SMALLEST_TOTAL = 1e-20
+
 
 @dataclass(frozen=True, slots=True)
 class Routes:
@@ -37,10 +40,48 @@ def choose_experts(scores: Tensor, active: int) -> Tensor:
     return scores.sort(dim=1, descending=True, stable=True).indices[:, :active]
 
 
-def expert_weights(scores: Tensor, chosen: Tensor, normalized: bool) -> Tensor:
-    """Return the softmax of the scores at the chosen experts, [tokens, active]. If `normalized`, a row sums to 1."""
-    weights = scores.softmax(dim=1, dtype=torch.float32).gather(1, chosen.long())
-    return weights / weights.sum(dim=1, keepdim=True) if normalized else weights
+def expert_weights(
+    scores: Tensor, chosen: Tensor, normalized: bool, sigmoid: bool = False, scales: Tensor | None = None
+) -> Tensor:
+    """Return the softmax, or the sigmoid, of the scores at the chosen experts: [tokens, active].
+
+    If `normalized`, a row then sums to 1. Last, each weight is multiplied by its expert's float32 scale.
+    """
+    weights = (scores.float().sigmoid() if sigmoid else scores.softmax(1, torch.float32)).gather(1, chosen.long())
+    if normalized:
+        weights = weights / (weights.sum(dim=1, keepdim=True) + SMALLEST_TOTAL)
+    return weights if scales is None else weights * scales[chosen]
+
+
+@dataclass(frozen=True, slots=True)
+class SigmoidRouter:
+    """DeepSeek-V3's choice of experts. They form equal, consecutive groups, which are judged by their two best."""
+
+    bias: Tensor  # [experts] float32. It counts for the choice, and not for the weights
+    groups: int
+    kept_groups: int
+
+    def preferences(self, scores: Tensor) -> Tensor:
+        """Return sigmoid(scores) + bias, or minus infinity outside the best groups, in plain PyTorch."""
+        preferences = scores.float().sigmoid() + self.bias
+        if self.kept_groups == self.groups:
+            return preferences
+        grouped = preferences.unflatten(1, (self.groups, -1))
+        merits = grouped.topk(2).values.sum(2)
+        penalties = torch.full_like(merits, -torch.inf).scatter_(1, choose_experts(merits, self.kept_groups), 0)
+        return (grouped + penalties[..., None]).flatten(1)
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertBias:
+    """A bias for each row of a tensor, which is that of the row's expert.
+
+    values:  [experts, width] contiguous float32
+    experts: [rows] contiguous int32
+    """
+
+    values: Tensor
+    experts: Tensor
 
 
 class ExpertWeights(Protocol):
@@ -50,8 +91,11 @@ class ExpertWeights(Protocol):
     def waits_for_host(self) -> bool:
         """Whether `multiply` synchronizes with the host, in which case a step cannot be recorded."""
 
-    def multiply(self, x: Tensor, routes: Routes) -> Tensor:
-        """Return [choices, rows], each by its own expert. x has a row for each token, or one for each choice."""
+    def multiply(self, x: Tensor, routes: Routes, wide: bool = False) -> Tensor:
+        """Return [choices, rows], each by its own expert, in the dtype of x, or in float32 if `wide`.
+
+        x has a row for each token, or one for each choice.
+        """
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,11 +105,11 @@ class LoopedExperts:
     experts: Sequence[FusedWeight]
     waits_for_host = True
 
-    def multiply(self, x: Tensor, routes: Routes) -> Tensor:
-        count = routes.chosen.numel()
-        result, sharers = x.new_empty(count, self.experts[0].rows), count // len(x)
+    def multiply(self, x: Tensor, routes: Routes, wide: bool = False) -> Tensor:
+        count, dtype = routes.chosen.numel(), torch.float32 if wide else x.dtype
+        result, sharers = x.new_empty(count, self.experts[0].rows, dtype=dtype), count // len(x)
         for expert, own_count in enumerate(routes.counts.tolist()):
             if own_count:
                 choices = routes.choices[:own_count, expert]
-                result[choices] = self.experts[expert].multiply(x[choices // sharers])
+                result[choices] = self.experts[expert].multiply(x[choices // sharers], wide)
         return result

@@ -8,13 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .arena import Memory
-from .backend import Activation, Norm, Rotation, Step
+from .backend import Activation, ClampedSwiglu, HeadPlaces, Norm, Rotation, Step
 from .cache import AttentionShape, KVCache, PagedBatch
-from .experts import ExpertWeights, LoopedExperts, Routes, choose_experts, expert_weights
+from .delta import DeltaRule, RecurrentState, StateBatch
+from .experts import ExpertBias, ExpertWeights, LoopedExperts, Routes, SigmoidRouter, choose_experts, expert_weights
 from .fused_weight import FusedWeight
 from .hadamard import InputTransform
+from .latent import LatentAttention
 from .matrix import Matrix
 from .reference_attention import attend, rotate_and_cache
+from .reference_delta import delta_rule
+from .reference_latent import latent_attention
 from .sampling import SamplingSettings, sample
 from .weights import DenseWeight, Rows, Weight, WeightLayout
 
@@ -96,27 +100,78 @@ class TorchBackend:
         return (then.apply(normalized) if then else normalized).to(dtype)
 
     def rotate_and_cache(
-        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotation: Rotation, cache: KVCache, slots: Tensor
+        self,
+        qkv: Tensor,
+        norms: tuple[Norm, Norm] | None,
+        rotation: Rotation,
+        cache: KVCache,
+        slots: Tensor,
+        places: HeadPlaces | None = None,
     ) -> Tensor:
-        return rotate_and_cache(qkv, norms, rotation, cache, slots)
+        return rotate_and_cache(qkv, norms, rotation, cache, slots, places or HeadPlaces.usual(qkv, cache))
 
-    def attend(self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape) -> Tensor:
-        return attend(queries, cache, batch, shape)
+    def attend(
+        self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape, sinks: Tensor | None = None
+    ) -> Tensor:
+        return attend(queries, cache, batch, shape, sinks)
 
-    def gate(self, gate_up: Tensor, activation: Activation, then: InputTransform | None = None) -> Tensor:
+    def latent_attention(
+        self,
+        queries: Tensor,
+        compressed: Tensor,
+        layer: LatentAttention,
+        rotation: Rotation,
+        cache: KVCache,
+        batch: PagedBatch,
+    ) -> Tensor:
+        return latent_attention(queries, compressed, layer, rotation, cache, batch)
+
+    def delta_rule(
+        self, projected: Tensor, rates: Tensor, rule: DeltaRule, state: RecurrentState, batch: StateBatch
+    ) -> Tensor:
+        return delta_rule(projected, rates, rule, state, batch)
+
+    def gate(
+        self,
+        gate_up: Tensor,
+        activation: Activation,
+        then: InputTransform | None = None,
+        bias: ExpertBias | None = None,
+    ) -> Tensor:
+        if bias:
+            biased = bias.values.index_select(0, bias.experts).add_(gate_up)
+            return TorchBackend.gate(self, biased, activation, then).to(gate_up.dtype)
         if then:
             return _transformed(gate_up, then, lambda band: TorchBackend.gate(self, band.float(), activation))
         gate, up = gate_up.tensor_split(2, dim=1)
+        if isinstance(activation, ClampedSwiglu):
+            gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+            return (up + 1) * gate * (activation.alpha * gate).sigmoid()
         if activation == "silu":
             return F.silu(gate) * up
         return F.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
 
+    def preferences(self, scores: Tensor, router: SigmoidRouter) -> Tensor:
+        return router.preferences(scores)
+
     def route(self, scores: Tensor, active: int) -> Routes:
         return Routes.of(choose_experts(scores, active), scores.shape[1])
 
-    def combine(self, results: Tensor, scores: Tensor, routes: Routes, normalized: bool) -> Tensor:
-        weights = expert_weights(scores, routes.chosen, normalized)
-        return (results.view(*weights.shape, -1) * weights[..., None]).sum(dim=1).to(results.dtype)
+    def combine(
+        self,
+        results: Tensor,
+        scores: Tensor,
+        routes: Routes,
+        normalized: bool,
+        sigmoid: bool = False,
+        scales: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        weights = expert_weights(scores, routes.chosen, normalized, sigmoid, scales)
+        each = results.view(*weights.shape, -1)
+        return (
+            ((each if bias is None else bias[routes.chosen].add_(each)) * weights[..., None]).sum(1).to(results.dtype)
+        )
 
     def sample(self, logits: Tensor, settings: Sequence[SamplingSettings]) -> Tensor:
         return sample(logits, settings)

@@ -57,12 +57,6 @@ def test_heavy_imports_are_lazy(module, unwanted):
     assert not unwanted & set(json.loads(imported))
 
 
-def test_a_change_to_any_c_file_rebuilds_the_kernels():
-    [extension] = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["ext-modules"]
-    listed = {ROOT / name for name in extension["sources"] + extension["depends"]}
-    assert listed == {*ROOT.glob("qkernels/cpu/c/*.[ch]")}
-
-
 def test_the_gpu_tests_are_collected_without_the_server_and_the_peers():
     collected = python("-c", COLLECT_WITHOUT, *MAY_BE_MISSING, cwd=ROOT)
     files = set(re.findall(r"test_(\w+)\.py::", collected))

@@ -36,8 +36,8 @@ class GroupedExperts:
         self._segments = [_GroupedSegment(same) for same in zip(*(each.segments for each in experts), strict=True)]
         self._rows = [segment.matrix.layout.rows for segment in experts[0].segments]
 
-    def multiply(self, x: Tensor, routes: Routes) -> Tensor:
-        result = x.new_empty(routes.chosen.numel(), sum(self._rows))
+    def multiply(self, x: Tensor, routes: Routes, wide: bool = False) -> Tensor:
+        result = x.new_empty(routes.chosen.numel(), sum(self._rows), dtype=torch.float32 if wide else x.dtype)
         parts = result.split_with_sizes(self._rows, dim=1) if len(self._rows) > 1 else [result]
         for segment, part in zip(self._segments, parts, strict=True):
             segment.multiply_into(part, x, routes)
