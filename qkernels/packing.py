@@ -9,8 +9,7 @@ from torch import Tensor
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
-    codes = column_window(codes, 0, codes.shape[1] + codes.shape[1] % 2)
-    return (codes[:, 0::2] << 4) | codes[:, 1::2]
+    return _joined(codes, 4, 2).to(torch.uint8)
 
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
@@ -21,9 +20,12 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """Pack uint8 codes of 1 to 8 bits, [rows, columns], into [rows, ceil(columns * bits / 8)] bytes."""
     if bits == 8:
         return codes
-    if bits == 4:
-        return pack_nibbles(codes)
-    return _regroup(codes, bits, 8)[:, : math.ceil(codes.shape[1] * bits / 8)].contiguous()
+    if 8 % bits == 0:
+        return _joined(codes, bits, 8 // bits).to(torch.uint8)
+    count = 8 // math.gcd(bits, 8)
+    words = _joined(codes, bits, count)[..., None].view(torch.uint8)
+    packed = torch.stack([words[..., byte] for byte in reversed(range(count * bits // 8))], dim=2)
+    return packed.flatten(1)[:, : math.ceil(codes.shape[1] * bits / 8)].contiguous()
 
 
 def unpack_bits(packed: Tensor, bits: int) -> Tensor:
@@ -43,6 +45,18 @@ def column_window(matrix: Tensor, start: int, width: int) -> Tensor:
     """Return `width` columns from `start`, with zeros past the edge."""
     inside = matrix[:, start : start + width]
     return inside if inside.shape[1] == width else F.pad(inside, (0, width - inside.shape[1]))
+
+
+def _joined(codes: Tensor, bits: int, count: int) -> Tensor:
+    """Join every 2, 4 or 8 uint8 codes in one integer, the first highest. Contiguous passes make it quick on a CPU."""
+    rows, words = len(codes), math.ceil(codes.shape[1] / count)
+    joined = column_window(codes, 0, words * count).to(torch.uint8).flatten()
+    if joined.storage_offset() % count or joined.stride() != (1,):
+        joined = joined.clone(memory_format=torch.contiguous_format)
+    for dtype in (torch.int16, torch.int32, torch.int64)[: count.bit_length() - 1]:
+        pairs, half = joined.view(dtype), 4 * dtype.itemsize
+        joined = (pairs >> half).add_(pairs & (2**half - 1), alpha=2 ** (bits * half // 8))
+    return joined.view(rows, words)
 
 
 def _regroup(fields: Tensor, bits: int, new_bits: int) -> Tensor:

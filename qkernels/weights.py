@@ -4,6 +4,7 @@ Rows and columns are always the logical ones of W[out, in], never units of packe
 """
 
 import functools
+import math
 from dataclasses import dataclass, field, replace
 from typing import Self, cast
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from .arena import Memory, empty_in
 from .codecs import CODECS, QuantizedKind, WeightKind
 from .codecs.codec import Codec, Tensors
+from .codecs.tensor_specs import PerGroup
 from .groups import ColumnGroups, Groups, RaggedGroups
 from .packing import column_window
 
@@ -64,7 +66,7 @@ class QuantizedWeight:
     """The tensors of a quantized weight. The codec of its kind says which it has and what they mean.
 
     codes:         [rows, ceil(columns * bits / 8)] uint8
-    scales:        [rows, groups], of any float type
+    scales:        [rows, groups], of any float type unless the kind says otherwise
     zeros:         [rows, groups] uint8, for kinds with zero points
     column_groups: [columns] int32, for ragged groups only
     extras:        any other tensors of the kind, by name
@@ -134,6 +136,23 @@ class QuantizedWeight:
         specs = CODECS[self.kind].tensors
         tensors = {name: specs[name].take(tensor, columns) for name, tensor in self.named_tensors.items()}
         return self.of(self.kind, len(columns), RaggedGroups(self.scales.shape[1]), tensors, self._columns.of(columns))
+
+    def reorder_runs(self, order: Tensor, run: int) -> Self:
+        """Return the weight whose ith run of `run` columns is run order[i] of this one. Longer groups are divided."""
+        specs, groups = CODECS[self.kind].tensors, self.groups
+        assert isinstance(groups, Groups)
+        assert not groups.offset
+        assert not any(run % spec.alignment for spec in specs.values())
+        size = groups.size if groups == Groups() else math.gcd(groups.size, run)
+        tensors = dict(self.named_tensors)
+        for name, tensor in tensors.items():
+            if isinstance(specs[name], PerGroup):
+                if groups == Groups():
+                    continue
+                tensor = tensor.repeat_interleave(groups.size // size, dim=1)[:, : self.columns // size]
+            runs = tensor.unflatten(1, (self.columns // run, specs[name].width(run, Groups(size))))
+            tensors[name] = runs.index_select(1, order.to(tensor.device)).flatten(1)
+        return self.of(self.kind, len(order) * run, Groups(size), tensors)
 
     def write_rows(self, rows: Rows, band: "Weight") -> None:
         assert isinstance(band, QuantizedWeight)

@@ -102,3 +102,30 @@ class PerGroup:
 
     def take(self, tensor: Tensor, columns: Tensor) -> Tensor:
         return tensor
+
+
+@dataclass(frozen=True, slots=True)
+class PerSubgroup:
+    """A field of 4 or 8 bits for every `size` columns, whatever the groups. A cut cannot fall inside a byte's share."""
+
+    size: int
+    dtype: torch.dtype
+    bits: int = 8
+
+    @property
+    def alignment(self) -> int:
+        return self.size * 8 // self.bits
+
+    def width(self, columns: int, groups: Groups | RaggedGroups) -> int:
+        return math.ceil(columns / self.alignment)
+
+    def span(self, columns: range, groups: Groups) -> range:
+        return range(columns.start // self.alignment, self.width(columns.stop, groups))
+
+    def slice(self, tensor: Tensor, columns: range, groups: Groups | RaggedGroups) -> Tensor:
+        if columns.start % self.alignment:
+            raise ValueError(f"This weight can be cut only every {self.alignment} columns, not at {columns.start}.")
+        return column_window(tensor, columns.start // self.alignment, self.width(len(columns), groups))
+
+    def take(self, tensor: Tensor, columns: Tensor) -> Tensor:
+        raise ValueError(f"This weight's columns can be reordered only in runs of {self.alignment}.")

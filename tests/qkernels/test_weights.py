@@ -1,9 +1,14 @@
+from typing import get_args
+
+import numpy
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qkernels import WHOLE_ROW, DenseWeight, quantize_fp8, quantize_nf4
+from qkernels import WHOLE_ROW, DenseWeight, Groups, QuantizedWeight, quantize_fp8, quantize_nf4, samples
+from qkernels.codecs import BlockKind
+from qkernels.packing import pack_bits, unpack_bits
 from tests.models import fp8_round_trip, nf4_round_trip
 from tests.qkernels.weights import LEVELS, random_weight
 
@@ -98,3 +103,32 @@ def test_a_tensor_that_is_not_contiguous_is_quantized_by_its_values(quantize, ro
     for view in (whole.T, whole[:, 64:192], whole[:, 3:103], whole[::2], whole[:, ::2], whole[:1].expand(5, -1)):
         assert not view.is_contiguous()
         assert torch.equal(quantize(view).decode(), round_trip(view.contiguous()))
+
+
+@given(bits=st.integers(1, 8), rows=st.integers(0, 3), columns=st.integers(0, 40), start=st.integers(0, 3))
+def test_packed_codes_are_one_string_of_bits(bits, rows, columns, start):
+    codes = torch.randint(2**bits, (rows, start + columns), dtype=torch.uint8)[:, start:]
+    single_bits = (codes[..., None] >> torch.arange(bits - 1, -1, -1)) & 1
+    expected = torch.from_numpy(numpy.packbits(single_bits.flatten(1).numpy(), axis=1))
+    assert torch.equal(pack_bits(codes, bits), expected)
+    assert torch.equal(unpack_bits(expected, bits)[:, :columns], codes)
+
+
+def test_fp4_values_are_those_of_bitsandbytes(bnb):
+    codes, state = bnb.quantize_4bit(torch.randn(8, 256), blocksize=64, quant_type="fp4")
+    weight = QuantizedWeight("fp4", 256, Groups(64), codes.view(8, -1), state.absmax.view(8, -1))
+    expected = state.code[unpack_bits(codes.view(-1, 32), 4).long()] * state.absmax[:, None]
+    assert torch.equal(weight.decode(), expected.view(8, 256))
+    torch.testing.assert_close(weight.decode(), bnb.dequantize_4bit(codes, state))
+
+
+@pytest.mark.parametrize("kind", get_args(BlockKind))
+def test_random_blocks_give_products_of_the_order_of_one(kind):
+    values = samples.random_weight(samples.usual_layout(kind, 16, 2880, torch.float16), torch.device("cpu")).decode()
+    assert 0.1 < values.square().sum(1).mean() < 10
+
+
+def test_a_cut_inside_a_subgroup_is_refused():
+    weight = samples.random_weight(samples.usual_layout("nvfp4", 2, 64, torch.float16), torch.device("cpu"))
+    with pytest.raises(ValueError, match="only every 16 columns, not at 8"):
+        weight.slice_columns(range(8, 64))
