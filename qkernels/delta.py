@@ -9,7 +9,7 @@ from torch import Tensor
 from .arena import Memory, empty_in
 from .norm import Norm
 
-# A backend may save the state only after a sequence's last token, if the sequence has more tokens in the step than this.
+# If a sequence has more tokens in a step than this, only its last one may have a target.
 MOST_SAVING_TOKENS = 16
 # Added under the root where a query or a key is brought to length 1.
 LENGTH_EPS = 1e-6

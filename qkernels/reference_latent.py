@@ -17,15 +17,15 @@ def latent_attention(
         return rotated(torch.cat([heads[..., 0::2], heads[..., 1::2]], dim=2) if layer.interleaved else heads, rotation)
 
     is_spread, (heads, _, latent_dim) = cache.kind in CACHE_WIDTHS, layer.expansion.shape
-    latents, keys = compressed.float()[:, None].tensor_split([latent_dim], dim=2)
-    new = (spread(each) if is_spread else each.to(cache.dtype) for each in (turned(keys), layer.norm.apply(latents)))
-    store(cache, batch.slots, *new)
+    new_latents, new_keys = compressed.float()[:, None].tensor_split([latent_dim], dim=2)
+    new = turned(new_keys), layer.norm.apply(new_latents)
+    store(cache, batch.slots, *(spread(each) if is_spread else each.to(cache.dtype) for each in new))
 
     plain, turning = queries.float().tensor_split([layer.plain_dim], dim=2)
     to_keys, to_values = layer.expansion.float().tensor_split([layer.plain_dim], dim=1)
     absorbed = torch.cat([turned(turning), torch.einsum("thp,hpl->thl", plain, to_keys)], dim=2)
     result = queries.new_empty(len(queries), heads, to_values.shape[1])
-    for tokens, keys, latents, ages in cached_runs(cache, batch, None, keys.shape[2], latent_dim):
+    for tokens, keys, latents, ages in cached_runs(cache, batch, None, new_keys.shape[2], latent_dim):
         keys, latents = (unspread(each) if is_spread else each for each in (keys, latents))
         own, shape = absorbed[tokens].unflatten(0, (len(ages), -1)), AttentionShape(heads, 0, layer.scale, None)
         attended = attend_to(own, torch.cat([keys, latents], dim=3), latents, ages, shape)
