@@ -1,10 +1,12 @@
 """How close does qinfer come to this card's bandwidth, and to PyTorch's 16-bit path?
 
 It checks the kernels' results first, needs no download, and saves each row as it is made. The whole model is
-Llama-3.1-8B's shape with as many layers as the card and the temporary folder hold, and at most 16.
+Llama-3.1-8B's shape with as many layers as the card and the temporary folder hold, and at most 16. With several
+cards, it also times the sums between them.
 """
 
 import importlib.util
+import itertools
 import os
 import sys
 import tempfile
@@ -19,7 +21,12 @@ from typing import TypeVar
 import click
 import torch
 
+from qinfer import QinferError
+from qinfer.config.options import parse_options
+from qinfer.doctor.sums import describe_speed, time_way
 from qinfer.planning.hardware import this_machine
+from qinfer.planning.nccl import DEFAULT_WAY, rival_ways, user_settings
+from qinfer.planning.placement import place
 
 from .contenders import describe_machine
 from .gpu_bench import Bench, tidy_card
@@ -36,6 +43,7 @@ _LIMIT_S = 180
 # The GPU memory, and the host memory, to allow for each compiling process.
 _COMPILER_BYTES = 4 << 30
 _MOST_COMPILERS = 16
+_SUMS = "sums between cards"
 
 
 @click.command(help=__doc__)
@@ -58,7 +66,8 @@ def main(out: Path, match: str, toy: bool) -> None:
         model = whole_model(sizes, Path(folder), None if toy else free_bytes)
         kernels = [case for case in kernel_cases(sizes, 10 * major + minor) if match in case.name]
         steps = [case for case in model_cases(sizes, model) if match in case.name]
-        if not (kernels or steps):
+        with_sums = torch.cuda.device_count() > 1 and match in _SUMS and not toy
+        if not (kernels or steps or with_sums):
             raise click.ClickException(f'No row has "{match}" in its name. Leave --match out to see them all.')
         report = Report(describe_machine(), bench.dtype_name, toy)
         report.save(out)
@@ -66,6 +75,8 @@ def main(out: Path, match: str, toy: bool) -> None:
         compiling = [run_checks, *(case.measure for case in kernels)] if on_gpu else [c.measure for c in kernels[:1]]
         _prepare([partial(write_model, model)] * bool(steps) + compiling, bench, free_bytes)
         _measure([*kernels, *steps], bench, report, out)
+    if with_sums:
+        _measure_sums(report, out)
     _conclude(report, out)
 
 
@@ -104,6 +115,24 @@ def _measure(cases: Sequence[Case], bench: Bench, report: Report, out: Path) -> 
                     print(row.line, flush=True)
             report.is_complete = True
     report.save(out)
+
+
+def _measure_sums(report: Report, out: Path) -> None:
+    """Time each of NCCL's ways as the doctor does, but store nothing that would change a later start."""
+    machine = this_machine()
+    if len(cards := range(len(machine.gpus))) < 2:
+        return  # this PyTorch has no kernels for the second
+    placement = place(parse_options("", tensor_parallel_size=len(cards)), [machine], torch.bfloat16)
+    has_peers = any(torch.cuda.can_device_access_peer(*pair) for pair in itertools.permutations(cards, 2))
+    print(f"\n| {_SUMS.capitalize()} | Speed |\n|---|---|", flush=True)
+    for way in [DEFAULT_WAY] + ([] if user_settings() else rival_ways(has_peers)):
+        try:
+            report.sums[way] = time_way(placement, way)
+            print(f"| {way} | {describe_speed(report.sums[way])} |", flush=True)
+        except (QinferError, OSError) as error:
+            # Only the default has to work.
+            (report.failures if way == DEFAULT_WAY else report.skipped)[f"{_SUMS}, {way}"] = str(error)
+        report.save(out)
 
 
 @torch.inference_mode()

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
+from qinfer.planning.link_cache import SumSpeed
 from qkernels.checks import Check
 
 from .gpu_bench import Timing
@@ -49,6 +50,7 @@ class Report:
     bytes_per_s: float | None = None
     checks: list[Check] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
+    sums: dict[str, SumSpeed] = field(default_factory=dict)  # between all the cards, by NCCL's way
     failures: dict[str, str] = field(default_factory=dict)  # tracebacks, by the name of the work
     skipped: dict[str, str] = field(default_factory=dict)  # why a peer did not run
 

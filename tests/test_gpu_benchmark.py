@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from dataclasses import asdict
 from functools import partial
 
 import click
@@ -19,8 +20,10 @@ from benchmarks.gpu_bench import Bench, Timing
 from benchmarks.gpu_cases import Case
 from benchmarks.gpu_report import Report
 from benchmarks.gpu_worker import JobError, Worker, run_side_by_side
+from qinfer.planning.hardware import Machine
 from tests.models import SMALL, oracle, oracle_logits, prompt_ids, relative_error, write_model
 from tests.processes import ROOT
+from tests.qinfer.planning.measured_links import CARDS, COPY_ENGINE, THROUGH_HOST, isolate
 
 CPU = torch.device("cpu")
 # They raise, and do not. Neither needs an import in the worker.
@@ -97,6 +100,27 @@ def test_each_row_is_saved_as_it_is_made_and_a_failure_loses_no_other(tmp_path, 
     printed = capsys.readouterr()
     assert "slow 3.00 (misses 3.5)" in printed.out
     assert ("broken did not run" in printed.err, "needs matplotlib" in printed.err) == (True, True)
+
+
+def test_with_two_cards_the_sums_are_reported_and_nothing_is_stored(tmp_path, monkeypatch, capsys):
+    def time_way(placement, way):
+        if "both ends" in way:
+            raise TimeoutError("no answer")
+        return COPY_ENGINE if "copy" in way else THROUGH_HOST
+
+    isolate(monkeypatch, tmp_path)
+    monkeypatch.setattr(gpu, "this_machine", lambda: Machine(CARDS))
+    monkeypatch.setattr(gpu, "time_way", time_way)
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *pair: False)
+    gpu._measure_sums(Report("machine", "float16", toy=False), out := tmp_path / "card.json")
+    report = json.loads(out.read_text())
+    assert report["sums"] == {"NCCL's default": asdict(THROUGH_HOST), "copy engine at the sender": asdict(COPY_ENGINE)}
+    assert (report["failures"], list(report["skipped"].values()), list(tmp_path.iterdir())) == (
+        {},
+        ["no answer"],
+        [out],
+    )
+    assert "| NCCL's default | 39 µs for one token and 1.9 GB/s for a prompt |" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import click
 def doctor(tune: bool) -> int:
     """Check the cards, the kernels and the links between ranks.
 
-    For each problem, it names the setting that fixes it. The exit status is 1 if anything is broken.
+    For each problem, it names the setting that fixes it. With several cards, it also times NCCL's ways to sum
+    between them, and later runs use the best. The exit status is 1 if anything is broken.
     """
     from ..doctor.examination import examine
 

@@ -32,6 +32,12 @@ _LOSSES = (
     (0.15, "a clear loss"),
     (math.inf, "a heavy loss, so a smaller model may do better"),
 )
+_LINKS = {
+    "measured": "as `qinfer doctor` measured",
+    "nvlink": "estimate for NVLink",
+    "pcie": "estimate for peer-to-peer over PCIe",
+    "host": "estimate for cards with no peer-to-peer",
+}
 
 
 def show(plan: PlanReport) -> None:
@@ -114,9 +120,11 @@ def _facts(plan: PlanReport) -> Iterator[tuple[str, str]]:
         yield "Layers", ", ".join(str(rank.layers) for rank in plan.ranks[:: plan.tp])
     short, full = plan.decode_tokens_per_s, plan.decode_tokens_per_s_at_context
     if short and full:
-        yield "Decode", f"estimate from bandwidth: up to {_speed(short)} tokens/s, {_speed(full)} at full context"
+        basis = "bandwidth and links" if plan.links else "bandwidth"
+        yield "Decode", f"estimate from {basis}: up to {_speed(short)} tokens/s, {_speed(full)} at full context"
     else:
         yield "Decode", "no estimate, since the bandwidth of the memory is not known"
+    yield from _split_facts(plan)
     if offloaded := sum(rank.offloaded_bytes for rank in plan.ranks):
         without = plan.decode_tokens_per_s_without_offload
         cost = f", which costs {1 - short / without:.0%} of the speed (estimate)" if short and without else ""
@@ -124,6 +132,25 @@ def _facts(plan: PlanReport) -> Iterator[tuple[str, str]]:
     if plan.estimated_kl:
         words = next(words for limit, words in _LOSSES if plan.estimated_kl < limit)
         yield "Quality", f"estimate from size and widths: {words}, a KL of about {plan.estimated_kl:.1g}"
+
+
+def _split_facts(plan: PlanReport) -> Iterator[tuple[str, str]]:
+    if not (plan.links and plan.splits):
+        return
+    links, own = plan.links, plan.splits[0]
+    costs = f"a sum takes {links.small_seconds * 1e6:.0f} microseconds, and large ones move"
+    cure = ". `qinfer doctor` measures yours" * (links.source != "measured")
+    yield "Links", f"{_LINKS[links.source]}: {costs} {links.large_bytes_per_s / 1e9:.1f} GB/s{cure}"
+    decode, prompts = plan.quickest_for_decode, plan.quickest_for_prompts
+    verdict = "both for decoding and" if decode == prompts else f"for decoding, and {prompts}"
+    yield "Split", f"expect {decode} to be quicker {verdict} for long prompts"
+    for other in plan.splits[1:]:
+        decoding = other.decode_tokens_per_s / own.decode_tokens_per_s
+        reading = other.prefill_tokens_per_s / own.prefill_tokens_per_s
+        speeds = f"{decoding:.2f} times this plan's speed in decoding, and {reading:.2f} times"
+        room = f"; its context is {other.context:,} tokens" * (other.context < own.context)
+        room = room if other.fits else "; but it does not fit with these options"
+        yield "", f"estimate for {other.flags}: {speeds} for a prompt of {other.prompt_tokens:,} tokens{room}"
 
 
 def _speed(tokens_per_s: float) -> str:

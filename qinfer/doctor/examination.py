@@ -2,15 +2,11 @@
 
 import os
 import platform
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,30 +14,18 @@ from qkernels import instruction_sets
 from qkernels.checks import Check
 
 from ..config.options import GIB, parse_options
-from ..executor.jobs import run_jobs
 from ..loaders import QinferError
 from ..planning.driver import has_driver
 from ..planning.hardware import Gpu, Machine, this_machine
+from ..planning.nccl import nccl_version
 from ..planning.placement import OLDEST_TRITON_CARD, Placement, place
-from ..worker.link_faults import WITHOUT_P2P
-from ..worker.messages import WorkerJob
 from . import probes
+from .finding import Finding
+from .sums import examine_sums
 
-# Compiling one check's kernels takes seconds, and NCCL connects within that.
+# Compiling one check's kernels takes seconds.
 _KERNEL_PATIENCE_S = 180.0
-_ALL_REDUCE_PATIENCE_S = 60.0
-# Workarounds to try in turn. The empty one disables CUDA graphs; the others each disable one more NCCL transport.
-_NCCL_CURES: tuple[dict[str, str], ...] = ({}, WITHOUT_P2P, WITHOUT_P2P | {"NCCL_SHM_DISABLE": "1"})
 _SLOW_LINK_BYTES_PER_S = 4e9
-_LEAST_SHARED_MEMORY_BYTES = GIB // 2
-
-
-@dataclass(frozen=True, slots=True)
-class Finding:
-    topic: str
-    text: str
-    advice: str = ""
-    is_fault: bool = False
 
 
 def examine(tune: bool) -> Iterator[Finding]:
@@ -61,10 +45,13 @@ def examine(tune: bool) -> Iterator[Finding]:
         f"{machine.cores} usable {platform.machine()} cores, {(machine.free_host_bytes or 0) / GIB:.1f} GiB free",
     )
 
-    tuned = set()
+    tuned, has_peers = set(), False
     for index, gpu in enumerate(machine.gpus):
         placement = _on_card(machine, index)
-        yield from _card(f"GPU {index}", gpu, placement, machine)
+        yield from _card(f"GPU {index}", gpu, placement)
+        finding, peers = _links(f"GPU {index}", placement, machine)
+        has_peers |= bool(peers)
+        yield finding
         yield (kernels := _kernels(f"GPU {index}", placement))
         if tune and placement.backend == "triton" and not kernels.is_fault and gpu.name not in tuned:
             tuned.add(gpu.name)
@@ -76,7 +63,7 @@ def examine(tune: bool) -> Iterator[Finding]:
     if tune and not tuned:
         yield Finding("Tuning", "there is nothing to tune: it is for the triton backend on a GPU")
     if len(machine.gpus) != 1:
-        yield _all_reduce(_placement(machine, len(machine.gpus) or 2))
+        yield from examine_sums(_placement(machine, len(machine.gpus) or 2), has_peers)
 
 
 def _versions() -> Iterator[str]:
@@ -86,6 +73,8 @@ def _versions() -> Iterator[str]:
             yield f"{package} {version(package)}"
     if torch.version.cuda:
         yield f"CUDA {torch.version.cuda}"
+    if nccl := nccl_version():
+        yield f"NCCL {'.'.join(map(str, nccl))}"
 
 
 def _why_no_gpu() -> Finding:
@@ -106,22 +95,25 @@ def _on_card(machine: Machine, index: int) -> Placement:
     return replace(alone, rank_devices=(replace(alone.rank_devices[0], device=torch.device("cuda", index)),))
 
 
-def _card(topic: str, gpu: Gpu, placement: Placement, machine: Machine) -> Iterator[Finding]:
+def _card(topic: str, gpu: Gpu, placement: Placement) -> Iterator[Finding]:
     memory = f"{gpu.available_bytes / GIB:.1f} of {gpu.total_bytes / GIB:.1f} GiB free"
     advice = "Another program holds much of it: see `nvidia-smi`." * (gpu.available_bytes < 0.8 * gpu.total_bytes)
     yield Finding(topic, f"{gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}, {memory}", advice)
     yield from _fall_back(topic, placement, is_fault=gpu.capability >= OLDEST_TRITON_CARD)
+
+
+def _links(topic: str, placement: Placement, machine: Machine) -> tuple[Finding, list[int]]:
+    """Return the finding on a card's links, and the cards that it reaches directly."""
+    work = partial(probes.probe_links, placement.rank_devices[0].device)
     try:
-        [links] = _run(
-            [partial(probes.probe_links, placement.rank_devices[0].device)], placement, _ALL_REDUCE_PATIENCE_S
-        )
+        [links] = probes.run([work], placement, probes.LINK_PATIENCE_S)
     except (QinferError, OSError) as error:
-        yield Finding(topic, f"a copy to it failed: {error}", "See whether this PyTorch is built for the card.", True)
-        return
+        cure = "See whether this PyTorch is built for the card."
+        return Finding(topic, f"a copy to it failed: {error}", cure, is_fault=True), []
     peers = f"direct access to GPU {', '.join(map(str, links.peers))}" if links.peers else "no direct access to another"
     is_slow = links.host_bytes_per_s < _SLOW_LINK_BYTES_PER_S and len(machine.gpus) > 1
-    advice = "On a link this slow, --pp is quicker than --tp." * is_slow
-    yield Finding(topic, f"{links.host_bytes_per_s / 1e9:.1f} GB/s from the host, {peers}", advice)
+    advice = "On a link this slow, --pp is quicker than --tp for long prompts." * is_slow
+    return Finding(topic, f"{links.host_bytes_per_s / 1e9:.1f} GB/s from the host, {peers}", advice), links.peers
 
 
 def _fall_back(topic: str, placement: Placement, is_fault: bool = True) -> Iterator[Finding]:
@@ -135,7 +127,7 @@ def _kernels(topic: str, placement: Placement) -> Finding:
     name += f", with {instruction_sets()[0]} instructions," if placement.backend == "cpu" else ""
     cure = "Use --backend torch, and report this output."
     try:
-        checks: list[Check] = _run([partial(probes.probe_kernels, placement)], placement, _KERNEL_PATIENCE_S)[0]
+        checks: list[Check] = probes.run([partial(probes.probe_kernels, placement)], placement, _KERNEL_PATIENCE_S)[0]
     except (QinferError, OSError) as error:
         return Finding(topic, f"{name} failed: {error}", cure, is_fault=True)
     if wrong := [check for check in checks if not check.passed]:
@@ -149,41 +141,7 @@ def _kernels(topic: str, placement: Placement) -> Finding:
 
 def _tuning(topic: str, placement: Placement) -> Finding:
     try:
-        [path] = _run([partial(probes.tune_card, placement)], placement, _KERNEL_PATIENCE_S)
+        [path] = probes.run([partial(probes.tune_card, placement)], placement, _KERNEL_PATIENCE_S)
     except (QinferError, OSError) as error:
         return Finding(topic, f"tuning failed: {error}", "The usual tiles stay in use.", is_fault=True)
     return Finding(topic, f"the quickest tiles are kept in {path}")
-
-
-def _all_reduce(placement: Placement) -> Finding:
-    topic, ranks = "All-reduce", f"{len(placement.rank_devices)} {'GPUs' if placement.on_gpu else 'CPU ranks'}"
-    try:
-        return Finding(topic, f"{_time_all_reduce(placement, {}) * 1e6:.0f} µs for one token between {ranks}")
-    except (QinferError, OSError) as error:
-        fault = f"failed between {ranks}: {error}"
-    if not placement.on_gpu:
-        return Finding(topic, fault, "Ranks meet on the loopback interface. Allow that, or use --tp 1.", is_fault=True)
-    cure = "Try fewer cards with CUDA_VISIBLE_DEVICES. NCCL_DEBUG=INFO with QINFER_DEBUG=1 shows NCCL's own account."
-    for settings in _NCCL_CURES:
-        with suppress(QinferError, OSError):
-            microseconds = _time_all_reduce(replace(placement, replays=bool(settings)), settings) * 1e6
-            setting = f"Set {' '.join(map('='.join, settings.items()))}" if settings else "Use --enforce-eager"
-            cure = f"{setting}: with that it works, in {microseconds:.0f} µs."
-            break
-    with suppress(OSError):
-        if shutil.disk_usage("/dev/shm").free < _LEAST_SHARED_MEMORY_BYTES:
-            cure += " /dev/shm is small for NCCL: in Docker, add --shm-size 1g."
-    return Finding(topic, fault, cure, is_fault=True)
-
-
-def _time_all_reduce(placement: Placement, settings: Mapping[str, str]) -> float:
-    with tempfile.TemporaryDirectory(prefix="qinfer-") as folder:
-        ranks = range(len(placement.rank_devices))
-        works = [partial(probes.probe_all_reduce, placement, rank, Path(folder, "store"), settings) for rank in ranks]
-        seconds: list[float] = _run(works, placement, _ALL_REDUCE_PATIENCE_S)
-    return max(seconds)
-
-
-def _run(works: Sequence[Callable[[probes.OnProgress], object]], placement: Placement, patience_s: float) -> list[Any]:
-    jobs = [WorkerJob(work, placement.rank_devices[0].threads) for work in works]
-    return run_jobs(jobs, lambda amount: None, "Close other programs.", patience_s)

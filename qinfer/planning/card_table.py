@@ -1,10 +1,19 @@
 """The NVIDIA cards that `--gpus` knows, with their published figures."""
 
+import re
 from dataclasses import dataclass
+from typing import Literal
+
+# How cards reach each other: by NVLink, by peer-to-peer transfers over PCIe, or only through host memory.
+PeerLink = Literal["nvlink", "pcie", "host"]
 
 _PCIE_3_LANE_BYTES_PER_S = 0.984375e9
 # What the driver keeps for itself. Fitted to the sizes that PyTorch reports in public logs, and a little above most.
 _RESERVED_SHARE, _RESERVED_MIB = 0.008, 400
+# NVLink is counted only where the board has it built in. A bridge is optional, so only a measurement shows one.
+_WITH_NVLINK = re.compile(r"(?:[AH][18]00|H20|G?H200|G?B[23]00)(?: \d+GB)?$")
+# The drivers of GeForce cards allow no peer-to-peer transfers over PCIe.
+_GEFORCE = re.compile(r"GTX|Titan|RTX \d0[5-9]0")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +35,10 @@ class Card:
     @property
     def link_bytes_per_s(self) -> float:
         return _PCIE_3_LANE_BYTES_PER_S * self.lanes * 2.0 ** (self.pcie_generation - 3)
+
+    @property
+    def peer_link(self) -> PeerLink:
+        return "nvlink" if _WITH_NVLINK.match(self.name) else "host" if _GEFORCE.match(self.name) else "pcie"
 
 
 # Of the cards that share a name, the first is the one that the name means without a size.

@@ -5,7 +5,7 @@ import logging
 import re
 
 from ..loaders import QinferError
-from .card_table import CARDS, Card
+from .card_table import CARDS, Card, PeerLink
 from .hardware import Gpu
 from .placement import OLDEST_TRITON_CARD
 
@@ -71,6 +71,11 @@ def parse_gpus(listed: str) -> tuple[Gpu, ...]:
 def link_bytes_per_s(gpu: Gpu) -> float:
     """Return the bandwidth between host and GPU. An unknown card is assumed to have PCIe 4.0."""
     return next((card.link_bytes_per_s for card in _matches(gpu.name)), _PCIE_4_BYTES_PER_S)
+
+
+def peer_link(gpu: Gpu) -> PeerLink:
+    """Return how a card usually reaches another of its model. An unknown one is assumed to go through the host."""
+    return next((card.peer_link for card in _matches(gpu.name)), "host")
 
 
 def _as_one_name(line: re.Match[str]) -> str:

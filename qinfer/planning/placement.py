@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,8 @@ from qkernels import BackendName
 from ..config.options import Options
 from ..loaders import QinferError
 from .hardware import Gpu, Machine
+from .link_cache import MeasuredLinks, read_links
+from .nccl import WAYS, spelled_settings
 
 _log = logging.getLogger("qinfer")
 
@@ -42,6 +44,7 @@ class Placement:
     dtype: torch.dtype
     replays: bool = True  # capture decode steps as graphs, where the backend can
     why_torch: str | None = None  # why the torch backend is used as a fallback, and how to fix that
+    links: MeasuredLinks | None = None  # what `qinfer doctor` measured between exactly these cards
 
     @property
     def tp_size(self) -> int:
@@ -53,6 +56,11 @@ class Placement:
         return self.rank_devices[0].gpu is not None
 
     @property
+    def gpus(self) -> list[Gpu]:
+        """Each rank's GPU. It is empty on a CPU."""
+        return [rank_device.gpu for rank_device in self.rank_devices if rank_device.gpu]
+
+    @property
     def interpreted(self) -> bool:
         return self.backend == "triton" and not self.on_gpu
 
@@ -60,6 +68,11 @@ class Placement:
     def uses_nccl(self) -> bool:
         """True if every rank has its own GPU. NCCL refuses two ranks on one."""
         return self.on_gpu and len(self.sharers) == len(self.rank_devices)
+
+    @property
+    def nccl_settings(self) -> Mapping[str, str]:
+        """The variables of the best measured way. A pipeline's sends were not measured, so it gets none."""
+        return WAYS[self.links.way] if self.links and self.pp_size == 1 else {}
 
     @property
     def sharers(self) -> list[list[int]]:
@@ -87,7 +100,7 @@ class Placement:
         return len(kinds) > 1
 
     def announce(self) -> None:
-        """Warn about slow setups: Triton's interpreter, the fallback backend, or ranks that share a GPU."""
+        """Warn about Triton's interpreter, the fallback backend, ranks that share a GPU, and settings for NCCL."""
         if self.interpreted:
             _log.warning("With no GPU, the Triton kernels run in Triton's interpreter: right, but very slow.")
         elif self.why_torch:
@@ -96,6 +109,11 @@ class Placement:
             cards = len(self.sharers)
             _log.warning(
                 f"{len(self.rank_devices)} ranks share {cards} GPU(s), over gloo. One rank for each is faster."
+            )
+        if self.links and self.nccl_settings:
+            _log.warning(
+                f"Using {spelled_settings(self.nccl_settings)}, which `qinfer doctor` found best for these cards. "
+                f"If they fail or hang, delete {self.links.path}."
             )
 
 
@@ -152,7 +170,9 @@ def place(options: Options, machines: Sequence[Machine], checkpoint_dtype: torch
             raise QinferError(f"The {oldest.name} has no bfloat16. Use --dtype float16.")
         dtype = torch.float16
     why_torch = None if options.backend else lack
-    return Placement(rank_devices, options.pp_size, backend, dtype, not options.enforce_eager, why_torch)
+    # Ranks that torchrun started cannot start again if a way fails, so they keep NCCL's default.
+    links = None if any(machine.ranks for machine in machines) else read_links(gpus)
+    return Placement(rank_devices, options.pp_size, backend, dtype, not options.enforce_eager, why_torch, links)
 
 
 def _why_no_quick_backend(machines: Sequence[Machine], oldest: Gpu | None) -> str | None:

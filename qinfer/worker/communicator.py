@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import FileStore, Store
 from qkernels import Backend, CpuBackend
 
 from ..model.batch import HEADER_LENGTH, Header
+from ..planning.nccl import user_settings
 from ..planning.placement import Placement
 from .shared_memory import SharedMemoryAllReduce
 
@@ -48,6 +49,9 @@ class Communicator:
         self.calls = 0
         if self._size == 1:
             return
+        # Workers that start again after a failed check have a setting already, and so leave the measured way too.
+        if placement.nccl_settings and not user_settings():
+            os.environ.update(placement.nccl_settings)
         store.set_timeout(_NO_TIMEOUT)
         with _new_threads_do_not_preempt():
             dist.init_process_group("gloo", store=store, rank=rank, world_size=self._size, timeout=_NO_TIMEOUT)

@@ -3,10 +3,11 @@
 import os
 
 from ..loaders import QinferError, first_line
+from ..planning.nccl import WAYS
 from ..planning.placement import Placement
 
 _P2P_DISABLE = "NCCL_P2P_DISABLE"
-WITHOUT_P2P = {_P2P_DISABLE: "1"}
+WITHOUT_P2P = WAYS["no peer-to-peer"]
 
 
 class LinkError(QinferError):

@@ -1,7 +1,7 @@
 """Builds the report of `qinfer plan`, from the same memory budget that `qinfer run` uses."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from ..config.declarations import PLAIN_OPTIONS
@@ -12,8 +12,10 @@ from ..planning.budget import Budget
 from ..planning.cards import parse_gpus
 from ..planning.formats import format_name
 from ..planning.hardware import Machine, measure_host_bandwidth, this_machine
+from ..planning.links import LinkSource, link_cost
 from ..planning.load_plan import budget_for, checked_spec, find_source
 from ..planning.speed import decode_bound
+from ..planning.splits import Split, compare_splits
 from ..planning.widths import estimated_kl
 
 # The share of the loss that is left after calibration.
@@ -32,6 +34,15 @@ class RankReport:
     total_bytes: int
     capacity_bytes: int  # the most that the rank may use
     offloaded_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class LinkReport:
+    """The cost of a sum over all the cards."""
+
+    source: LinkSource  # "measured", or the kind of link that the estimate assumes
+    small_seconds: float
+    large_bytes_per_s: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +66,10 @@ class PlanReport:
     decode_tokens_per_s: float | None
     decode_tokens_per_s_at_context: float | None
     decode_tokens_per_s_without_offload: float | None
+    links: LinkReport | None
+    splits: list[Split]  # its own first
+    quickest_for_decode: str | None  # the flags of one of the splits that fit
+    quickest_for_prompts: str | None
     command: str | None
     reason: str | None
     advice: list[str]
@@ -76,6 +91,7 @@ def forecast(options: Options, cards: str | None) -> PlanReport:
         budget_for(sizer, replace(budget.options, max_model_len=None), [machine]) if options.max_model_len else budget
     )
     host_bandwidth = None if machine.gpus else measure_host_bandwidth()
+    splits = compare_splits(sizer, budget) if budget.fits else []
     return PlanReport(
         model=options.model,
         fits=budget.fits,
@@ -94,6 +110,10 @@ def forecast(options: Options, cards: str | None) -> PlanReport:
         decode_tokens_per_s=decode_bound(budget, 0, host_bandwidth),
         decode_tokens_per_s_at_context=decode_bound(budget, budget.context, host_bandwidth),
         decode_tokens_per_s_without_offload=decode_bound(budget, 0, host_bandwidth, with_offload=False),
+        links=_links(budget),
+        splits=splits,
+        quickest_for_decode=_quickest(splits, lambda split: split.decode_tokens_per_s),
+        quickest_for_prompts=_quickest(splits, lambda split: split.prefill_tokens_per_s),
         command=_run_line(budget) if budget.fits else None,
         reason=None if budget.fits else shortage(budget),
         advice=[] if budget.fits else _advice(sizer, budget, options),
@@ -111,6 +131,17 @@ def _advice(sizer: Sizer, budget: Budget, asked: Options) -> list[str]:
 def _estimated_kl(budget: Budget) -> float | None:
     kl = estimated_kl(budget.plans[0].model, budget.plans[0].types)
     return kl * _GPTQ_GAIN if kl and budget.options.quantization == "gptq" else kl
+
+
+def _links(budget: Budget) -> LinkReport | None:
+    if not (cost := link_cost(budget.placement)):
+        return None
+    speed = cost.speed_over(len(budget.plans))
+    return LinkReport(cost.source, speed.small_seconds, speed.large_bytes_per_s)
+
+
+def _quickest(splits: Sequence[Split], speed: Callable[[Split], float]) -> str | None:
+    return max((split for split in splits if split.fits), key=speed).flags if splits else None
 
 
 def _ranks(budget: Budget) -> Iterator[RankReport]:

@@ -12,6 +12,7 @@ from qinfer.planning.hardware import Gpu, Machine
 from qinfer.worker.messages import WorkerJob
 from qkernels import TorchBackend
 from qkernels.checks import Check, check_kernels
+from tests.qinfer.planning.measured_links import THROUGH_HOST, isolate
 from tests.ranks import DEVICE
 
 
@@ -45,7 +46,9 @@ def test_with_no_gpu_it_checks_the_kernels_and_the_ranks(monkeypatch):
         ("", "fewer cards"),
     ],
 )
-def test_it_names_what_cures_a_hanging_link_and_a_wrong_graph(monkeypatch, works_with, cure):
+def test_it_names_what_cures_a_hanging_link_and_a_wrong_graph(monkeypatch, tmp_path, works_with, cure):
+    isolate(monkeypatch, tmp_path)
+
     def run(works, placement, patience_s):
         work = works[0]
         if work.func is probes.probe_links:
@@ -54,11 +57,11 @@ def test_it_names_what_cures_a_hanging_link_and_a_wrong_graph(monkeypatch, works
             return [[Check("a replayed step", placement.rank_devices[0].device.index, 0.01, is_replayed=True)]]
         if works_with not in (*work.args[-1], "graphs" if placement.replays else "no graphs"):
             raise TimeoutError("no answer")
-        return [1e-4] * len(works)
+        return [THROUGH_HOST] * len(works)
 
     cards = [Gpu(name, 24 << 30, (8, 6), uuid=name) for name in ("first", "second")]
     monkeypatch.setattr(examination, "this_machine", lambda: Machine(tuple(cards)))
-    monkeypatch.setattr(examination, "_run", run)
+    monkeypatch.setattr(probes, "run", run)
     status, output = doctor()
     assert (status, output.count("FAULT")) == (1, 2)
     assert all(expected in output for expected in (cure, "--enforce-eager", "--pp is quicker", "access to GPU 0"))
@@ -67,7 +70,7 @@ def test_it_names_what_cures_a_hanging_link_and_a_wrong_graph(monkeypatch, works
 def test_it_says_how_to_get_the_quick_kernels(monkeypatch):
     machine = Machine((), why_no_cpu_backend="they were not built. Install gcc")
     monkeypatch.setattr(examination, "this_machine", lambda: machine)
-    monkeypatch.setattr(examination, "_run", lambda works, *rest: [1e-4] if works[1:] else [[Check("", 0, 1, False)]])
+    monkeypatch.setattr(probes, "run", lambda works, *rest: [THROUGH_HOST] if works[1:] else [[Check("", 0, 1, False)]])
     [fault] = (each for each in examination.examine(tune=False) if each.is_fault and each.topic == "Kernels")
     assert (fault.text, fault.advice) == ("it gets the slower torch backend: they were not built", "Install gcc.")
 

@@ -154,8 +154,9 @@ def test_the_advised_offload_is_the_least_and_the_link_then_bounds_the_speed(con
 
 def test_the_speed_is_bounded_by_the_weights_that_a_token_reads(configs):
     # Mixtral's authors give 12.9 billion active parameters, the embedding's 0.13 among them.
-    assert decode_bound(budget_on("2xH100", configs / "mixtral-8x7b"), 0, None) == pytest.approx(
-        2 * 3350e9 / (2 * 12.77e9), rel=0.01
+    # It has 32 layers, so NVLink's 8 µs count 65 times.
+    assert 1 / decode_bound(budget_on("2xH100", configs / "mixtral-8x7b"), 0, None) == pytest.approx(
+        2 * 12.77e9 / (2 * 3350e9) + 65 * 8e-6, rel=0.01
     )
     in_stages = budget_on("2xH100", configs / "mixtral-8x7b", pipeline_parallel_size=2)
     assert decode_bound(in_stages, 0, None) == pytest.approx(3350e9 / (2 * 12.77e9), rel=0.01)

@@ -8,6 +8,7 @@ import time
 
 import torch.distributed as dist
 
+from qinfer.planning.nccl import spelled_settings, user_settings
 from qinfer.planning.placement import Placement
 from qinfer.worker import lifecycle, link_check
 from tests.processes import ROOT
@@ -16,7 +17,7 @@ DEADLINE_S = 2
 
 
 def break_links(monkeypatch, folder, fault):
-    """Return the file that gets a line for each rank that begins to load, with its NCCL_P2P_DISABLE."""
+    """Return the file that gets a line for each rank that begins to load, with its settings for NCCL."""
     loads = folder / "loads"
     loads.touch()
     (folder / "sitecustomize.py").write_text(
@@ -32,9 +33,11 @@ def break_links(monkeypatch, folder, fault):
 
 
 def install(fault, loads):
-    setting = os.environ.get("NCCL_P2P_DISABLE")
+    def uses_p2p():
+        return os.environ.get("NCCL_P2P_DISABLE") != "1"
+
     Placement.uses_nccl = True
-    if fault == "hang" and setting != "1":
+    if fault == "hang" and uses_p2p():
         link_check.DEADLINE_S = DEADLINE_S
     new_group, all_reduce, recv, load_rank_weights = (
         dist.new_group,
@@ -54,9 +57,9 @@ def install(fault, loads):
             return
         if fault == "error":
             raise dist.DistBackendError("NCCL error: unhandled system error\nLast error:\nNo room in /dev/shm")
-        if fault == "hang" and setting != "1":
+        if fault == "hang" and uses_p2p():
             time.sleep(600)
-        if fault == f"wrong {operation}" and setting != "1" and tensor.nbytes > 1 << 20:
+        if fault == f"wrong {operation}" and uses_p2p() and tensor.nbytes > 1 << 20:
             tensor[-1, -1] = 0
 
     def faulty_all_reduce(tensor, group=None):
@@ -69,7 +72,7 @@ def install(fault, loads):
 
     def noted_load(*arguments):
         with open(loads, "a") as file:  # noqa: PTH123
-            print(setting, file=file)
+            print(spelled_settings(user_settings()), file=file)
         return load_rank_weights(*arguments)
 
     dist.new_group = lambda backend: link(new_group(backend="gloo"), backend)

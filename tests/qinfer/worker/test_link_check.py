@@ -9,10 +9,13 @@ import pytest
 import torch
 
 from qinfer import LLM, QinferError
+from qinfer.planning.link_cache import MeasuredLinks
+from qinfer.planning.nccl import user_settings
 from qinfer.worker import link_check
 from qinfer.worker.link_faults import LinkError, final_error, may_retry_without_p2p
 from tests.processes import workers_of
 from tests.qinfer.executor.test_torchrun import error_lines, on_two_machines
+from tests.qinfer.planning.measured_links import COPY_ENGINE, isolate
 from tests.qinfer.worker.broken_links import break_links
 from tests.ranks import Meeting, ThreadCommunicator, logits_of, placement_on
 
@@ -37,8 +40,21 @@ def test_a_broken_link_is_retried_without_peer_to_peer(tiny, tmp_path, monkeypat
         torch.testing.assert_close(llm.logits([1, 2, 3]), expected, atol=1e-3, rtol=1e-3)
     [notice] = caplog.messages
     assert re.search(f"{cause}.*without peer-to-peer.*NCCL_P2P_DISABLE=1", notice)
-    assert loads.read_text().split() == ["1", "1"]
+    assert loads.read_text().split() == ["NCCL_P2P_DISABLE=1"] * 2
     assert workers_of() == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "in_force"), [("none", "NCCL_SHM_USE_CUDA_MEMCPY=1"), ("wrong sum", "NCCL_P2P_DISABLE=1")]
+)
+@pytest.mark.sweep(2)
+def test_the_workers_take_the_measured_way_and_leave_it_if_it_fails(tiny, tmp_path, monkeypatch, fault, in_force):
+    isolate(monkeypatch, tmp_path)
+    model, loads = tiny("phi3"), break_links(monkeypatch, tmp_path, fault)
+    links = MeasuredLinks(tmp_path / "links.json", "copy engine at the sender", COPY_ENGINE, None)
+    monkeypatch.setattr("qinfer.planning.placement.read_links", lambda gpus: links)
+    LLM(model, **ON_THE_CPU, tensor_parallel_size=2).close()
+    assert (loads.read_text().splitlines(), user_settings()) == ([in_force] * 2, {})
 
 
 @pytest.mark.parametrize("is_set", [False, pytest.param(True, marks=pytest.mark.slow)])

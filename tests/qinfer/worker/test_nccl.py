@@ -6,14 +6,17 @@ from functools import partial
 import pytest
 import torch
 
+from qinfer.doctor.probes import probe_all_reduce
+from qinfer.doctor.sums import examine_sums
 from qinfer.executor.jobs import run_jobs
-from qinfer.planning.hardware import Gpu
+from qinfer.planning.hardware import Gpu, this_machine
 from qinfer.planning.placement import Placement, RankDevice
 from qinfer.worker.communicator import Communicator, file_store
 from qinfer.worker.lifecycle import start_backend
 from qinfer.worker.link_check import DEADLINE_S, check_links
 from qinfer.worker.link_faults import LinkError
 from qinfer.worker.messages import WorkerJob
+from tests.qinfer.planning.measured_links import placed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -26,9 +29,17 @@ def share_of(rank, columns=64):
     return torch.arange(3 * columns, dtype=torch.float16).view(3, columns) + rank
 
 
+def settings_of(placement, rank):
+    is_one_card = placement.rank_devices[0].device == placement.rank_devices[1].device
+    return AS_TWO_MACHINES | {"NCCL_HOSTID": f"qinfer-test-{rank}"} if is_one_card else {}
+
+
+def timed_sums(placement, rank, store, on_progress):
+    return probe_all_reduce(placement, rank, store, settings_of(placement, rank), on_progress)
+
+
 def checked_group(placement, rank, store, on_progress):
-    if placement.rank_devices[0].device == placement.rank_devices[1].device:
-        os.environ.update(AS_TWO_MACHINES, NCCL_HOSTID=f"qinfer-test-{rank}")
+    os.environ.update(settings_of(placement, rank))
     on_progress(0)
     torch.cuda.set_device(placement.rank_devices[rank].device)
     backend = start_backend(placement.backend)
@@ -98,3 +109,20 @@ def test_sums_gathers_and_sums_in_a_cuda_graph_are_exact(tmp_path):
 def test_two_pipeline_stages_pass_the_start_up_check(tmp_path):
     sends = [f"a send of {size} KiB between stages" for size in (16, 512, 8192)]
     assert on_two_ranks(check_only, 2, tmp_path) == [sends, sends]
+
+
+def test_the_doctors_probe_finds_the_sums_right_and_times_them(tmp_path):
+    for speed in on_two_ranks(timed_sums, 1, tmp_path):
+        assert min(speed.small_seconds, speed.large_bytes_per_s) > 0
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+def test_the_way_that_the_doctor_picks_starts_and_sums_exactly(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    machine = this_machine()
+    findings = list(examine_sums(placed(machine), torch.cuda.can_device_access_peer(0, 1)))
+    placement = placed(machine)
+    assert placement.links, findings
+    jobs = [WorkerJob(partial(sum_gather_and_replay, placement, rank, tmp_path / "store"), 1) for rank in range(2)]
+    for results in run_jobs(jobs, lambda amount: None, "Close other programs.", DEADLINE_S):
+        assert results["replays"][0] == (share_of(0) + share_of(1) + 2).tolist()
