@@ -8,6 +8,7 @@ import typing as _typing
 from pathlib import Path as _Path
 
 if _typing.TYPE_CHECKING:
+    from .config.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
     from .llm import LLM, TextPrompt, TokensPrompt
     from .loaders import QinferError
     from .outputs import CompletionOutput, Logprob, RequestOutput
@@ -18,10 +19,12 @@ if _typing.TYPE_CHECKING:
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "GuidedDecodingParams",
     "Logprob",
     "QinferError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
 ]
@@ -30,10 +33,12 @@ __all__ = [
 _HOMES = {
     "LLM": ".llm",
     "CompletionOutput": ".outputs",
+    "GuidedDecodingParams": ".config.structured_outputs",
     "Logprob": ".outputs",
     "QinferError": ".loaders",
     "RequestOutput": ".outputs",
     "SamplingParams": ".sampling_params",
+    "StructuredOutputsParams": ".config.structured_outputs",
     "TextPrompt": ".llm",
     "TokensPrompt": ".llm",
 }

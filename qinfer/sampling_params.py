@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .config.structured_outputs import StructuredOutputsParams, as_structured_outputs
 from .config.validation import number, refuse, whole_number
 from .config.vllm_flags import LACKING_IN_SAMPLING, without_idle
 
@@ -39,6 +40,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self.n = whole_number("n", self.n, 1)
@@ -71,6 +73,10 @@ class SamplingParams:
                 refuse("allowed_token_ids", allowed, "None or a list of at least one token id")
             self.allowed_token_ids = [whole_number("allowed_token_ids's token id", token, 0) for token in allowed]
         self.stop, self.bad_words = _strings("stop", self.stop), _strings("bad_words", self.bad_words)
+        if self.structured_outputs is not None:
+            self.structured_outputs = as_structured_outputs(self.structured_outputs)
+            if self.allowed_token_ids:
+                refuse("allowed_token_ids", self.allowed_token_ids, "left out with structured_outputs")
 
     @property
     def candidates(self) -> int:
@@ -78,10 +84,20 @@ class SamplingParams:
         return max(self.n, self.best_of or 1)
 
 
+def own_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return vLLM's keywords for `SamplingParams` without those that do nothing, and under today's names."""
+    own = without_idle(keywords, LACKING_IN_SAMPLING)
+    if (guided := own.pop("guided_decoding", None)) is not None:
+        if own.get("structured_outputs") is not None:
+            refuse("guided_decoding", guided, "left out with structured_outputs, which is its newer name")
+        own["structured_outputs"] = guided
+    return own
+
+
 def _taking_vllms_other_keywords(initialize: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialize)
     def lenient(self: SamplingParams, **keywords: Any) -> None:
-        initialize(self, **without_idle(keywords, LACKING_IN_SAMPLING))
+        initialize(self, **own_keywords(keywords))
 
     return lenient
 

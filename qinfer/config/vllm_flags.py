@@ -61,13 +61,17 @@ LACKING_IN_CALLS: OffValues = {
 LACKING_IN_SAMPLING: OffValues = {
     **dict.fromkeys(("spaces_between_special_tokens", "watermarking", "output_kind", "stream_interval"), ANY),
     **dict.fromkeys(("skip_clone", "skip_reading_prefix_cache", "length_penalty", "early_stopping"), ANY),
-    **dict.fromkeys(("structured_outputs", "guided_decoding", "repetition_detection", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("repetition_detection", "truncate_prompt_tokens"), ()),
     **dict.fromkeys(("prompt_logprob_token_ids", "trace_decode_token_ids"), ()),
     **dict.fromkeys(("use_beam_search", "flat_logprobs"), (False,)),
     **dict.fromkeys(("prompt_logprob_start", "routed_experts_prompt_start"), (0,)),
     **dict.fromkeys(("logits_processors", "logprob_token_ids"), ([],)),
     "extra_args": ({},),
     "thinking_token_budget": (-1,),
+}
+LACKING_IN_STRUCTURED_OUTPUTS: OffValues = {
+    **dict.fromkeys(("backend", "backend_was_auto", "disable_fallback"), ANY),
+    "structural_tag": (),
 }
 
 

@@ -18,10 +18,10 @@ from ..sampling_params import SamplingParams
 from ..text.tokenizer import Tokenizer
 from ..utils.progress import progress_bar
 from ..worker.link_faults import WITHOUT_P2P, LinkError, final_error, may_retry_without_p2p, retry_notice
-from ..worker.messages import Limits, Load, Loaded, Logits, Ready, Result, Sampling, Token
+from ..worker.messages import DeadEnd, Limits, Load, Loaded, Logits, Ready, Result, Sampling, Token
 from ..worker.penalties import RuledParams
 from .detokenizer import Completion
-from .model_settings import ModelSettings
+from .model_settings import ModelSettings, needs_tokenizer
 
 _log = logging.getLogger("qinfer")
 
@@ -81,6 +81,7 @@ class Engine:
 
     def close(self) -> None:
         self.client.close()
+        self._settings.grammars.close()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -115,7 +116,7 @@ class Engine:
         """Do that for several prompts, which share one copy of the settings. With `only_score`, they get no tokens."""
         for prompt in prompts:
             self.check_prompt(prompt, answer_tokens=0 if only_score else 1)
-        tokenizer = self.tokenizer if params.stop or params.bad_words else self.tokenizer_if_any
+        tokenizer = self.tokenizer if needs_tokenizer(params) else self.tokenizer_if_any
         params = self._settings.with_rules(params, tokenizer)
         tokenizer, room = (
             tokenizer if params.detokenize else None,
@@ -129,13 +130,13 @@ class Engine:
 
     def generate(self, completions: Sequence[Completion]) -> Generator[tuple[int, str], None, None]:
         """Fill in the completions. For each token, yield its completion's index and the new text, often empty."""
-        with self.client.submit(list(map(self._job, completions))) as submission:
+        with self.client.submit(self._jobs(completions)) as submission:
             while submission.unfinished:
                 if update := _fill_in(completions, submission, *submission.next_result()):
                     yield update
 
     async def generate_async(self, completions: Sequence[Completion]) -> AsyncGenerator[tuple[int, str], None]:
-        with self.client.submit(list(map(self._job, completions)), awaited=True) as submission:
+        with self.client.submit(self._jobs(completions), awaited=True) as submission:
             count = itertools.count(1)
             while submission.unfinished:
                 if update := _fill_in(completions, submission, *await submission.await_result()):
@@ -177,6 +178,11 @@ class Engine:
         self.client.tell_each(Load.for_each(self.placement, self._budget.plans))
         return self._await_weights(retried=True)
 
+    def _jobs(self, completions: Sequence[Completion]) -> list[tuple[Sequence[int], Sampling]]:
+        if vocabulary := self._settings.grammars.vocabulary:
+            self.client.share_vocabulary(vocabulary)
+        return list(map(self._job, completions))
+
     def _job(self, completion: Completion) -> tuple[Sequence[int], Sampling]:
         params = completion.params
         assert isinstance(params, RuledParams)
@@ -193,7 +199,7 @@ def _fill_in(
     if completion.output.finish_reason:
         return None  # the workers ran on past a stop string
     if not isinstance(result, Token):
-        raise QinferError(OVERFLOWED)
+        raise QinferError(result.message if isinstance(result, DeadEnd) else OVERFLOWED)
     piece = completion.add(result)
     if completion.output.finish_reason:
         submission.finish(place)

@@ -4,17 +4,19 @@ import dataclasses
 import json
 import logging
 import math
+import sys
 from array import array
 from pathlib import Path
 from typing import Any
 
 from ..config.options import Options
+from ..config.structured_outputs import StructuredOutputsParams
 from ..config.validation import whole_number
-from ..config.vllm_flags import LACKING_IN_SAMPLING, without_idle
 from ..loaders import ModelSpec, QinferError, read_generation_defaults
-from ..sampling_params import SamplingParams
+from ..sampling_params import SamplingParams, own_keywords
 from ..text.tokenizer import Tokenizer
 from ..worker.penalties import RuledParams, TokenRules
+from .grammars import Grammars
 
 _log = logging.getLogger("qinfer")
 
@@ -28,6 +30,7 @@ class ModelSettings:
         source, overrides = options.generation_config, options.override_generation_config
         self.defaults = read_generation_defaults(folder, source, overrides, spec.config)
         self._vocab_size = spec.vocab_size
+        self.grammars = Grammars(spec.vocab_size)
 
     def default_params(self, overrides: dict[str, Any]) -> SamplingParams:
         defaults = self.defaults
@@ -58,14 +61,14 @@ class ModelSettings:
 
     def with_rules(self, params: SamplingParams, tokenizer: Tokenizer | None) -> RuledParams:
         """Return a checked copy of `params`, since the caller may have changed them, or may change them later."""
-        defaults, given = self.defaults, without_idle(vars(params), LACKING_IN_SAMPLING)
+        defaults, given = self.defaults, own_keywords(vars(params))
         own = RuledParams(**{each.name: given[each.name] for each in dataclasses.fields(SamplingParams)})
         for name in ("logit_bias", "allowed_token_ids"):
             if outside := [token for token in getattr(own, name) or () if token >= self._vocab_size]:
                 raise QinferError(f"{name} has token id {outside[0]}, but the vocabulary has {self._vocab_size}.")
         if own.stop and not own.detokenize:
             raise QinferError("stop needs the answer's text. Leave out detokenize=False, or use stop_token_ids.")
-        if not own.ignore_eos:
+        if not (own.ignore_eos or own.structured_outputs):
             own.stop = [*(own.stop or ()), *defaults.stop_strings]
         if own.candidates > own.n and own.logprobs is None:
             own.logprobs = 0  # the answers are ranked by them
@@ -75,6 +78,13 @@ class ModelSettings:
         ends = stops | (listed or defaults.spare_end_tokens)
         own.end_tokens = stops if own.ignore_eos else ends
         own.rules = self._rules(_bad_sequences(own, tokenizer), ends)
+        if isinstance(own.structured_outputs, StructuredOutputsParams):
+            assert tokenizer is not None
+            own.grammar, own.structured_outputs = self.grammars.compile(own.structured_outputs, tokenizer), None
+            # Nothing can follow a complete answer, so `ignore_eos` only puts off the end for as long as it can.
+            own.end_tokens = ends
+            if own.ignore_eos:
+                own.rules = dataclasses.replace(own.rules, ends=own.rules.ends - stops, min_length=sys.maxsize)
 
         banned = {token for token, bias in own.rules.biases.get((), {}).items() if bias == -math.inf}
         if own.allowed_token_ids and banned.union(ends if own.min_tokens else ()) >= set(own.allowed_token_ids):
@@ -94,6 +104,10 @@ class ModelSettings:
                 biases.setdefault(sequence[:-1], {})[sequence[-1]] = bias
         first, ends = (frozenset(t for t in tokens if t in known) for tokens in (defaults.banned_first, ends))
         return TokenRules(biases, first, ends, defaults.min_length)
+
+
+def needs_tokenizer(params: SamplingParams) -> bool:
+    return bool(params.stop or params.bad_words or own_keywords(vars(params))["structured_outputs"] is not None)
 
 
 def _bad_sequences(params: SamplingParams, tokenizer: Tokenizer | None) -> list[tuple[int, ...]]:

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import itertools
 import queue
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import TypeVar
 from ..loaders import QinferError
 from ..planning.placement import Placement
 from ..worker.messages import Abort, Failed, Limits, Occupancy, Progress, Request, Result, Sampling, StepDone, Submit
+from ..worker.vocabulary import Vocabulary
 from .hangs import DEFAULT_TIMEOUT_S
 from .local import LocalExecutor
 from .torchrun import Rendezvous, TorchrunExecutor
@@ -64,7 +66,8 @@ class EngineClient:
         self._replies = _Inbox()
         self._inboxes: dict[int, _Inbox | _LoopInbox] = {}
         self.ending: QinferError | None = None
-        self._has_cache = False
+        self._has_cache = self._has_vocabulary = False
+        self._sharing = threading.Lock()
         self._executor: LocalExecutor | TorchrunExecutor
         try:
             self._executor = (
@@ -79,6 +82,13 @@ class EngineClient:
         for rank, message in enumerate(messages):
             self._has_cache |= isinstance(message, Limits)
             self._executor.send(rank, message)
+
+    def share_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """Send it to rank 0, unless that has been done. Requests that are submitted after this may need it."""
+        with self._sharing:
+            if not self._has_vocabulary:
+                self._executor.send(0, vocabulary)
+                self._has_vocabulary = True
 
     def replies(self, kind: type[Reply], on_progress: Callable[[int], None] | None = None) -> list[Reply]:
         """Wait for one reply from every rank."""

@@ -156,7 +156,14 @@ class Overflow:
     """The logits were not finite, so the request has ended."""
 
 
-Result = Token | Logits | Overflow
+@dataclass(frozen=True, slots=True)
+class DeadEnd:
+    """The request's settings allow no further token, so it has ended."""
+
+    message: str
+
+
+Result = Token | Logits | Overflow | DeadEnd
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..sampling_params import SamplingParams
+from .grammar import Grammar
 
 # The difference of two logits within this limit is still finite in float32.
 _LARGEST_LOGIT = 1e38
@@ -35,6 +36,11 @@ class RuledParams(SamplingParams):
 
     rules: TokenRules = field(default_factory=TokenRules)
     end_tokens: frozenset[int] = frozenset()
+    grammar: Grammar | None = None
+
+    @property
+    def needs_vocabulary(self) -> bool:
+        return self.grammar is not None
 
 
 class Penalties:

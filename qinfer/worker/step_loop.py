@@ -1,7 +1,9 @@
 """Rank 0's loop: take requests, schedule a step, run it on every rank, sample, report."""
 
+import itertools
 import time
-from dataclasses import dataclass, field
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 import torch
@@ -13,11 +15,31 @@ from ..loaders import ModelSpec
 from ..model.batch import Chunk
 from ..outputs import FinishReason
 from .communicator import Communicator
-from .messages import Abort, Limits, Link, Logits, Overflow, Request, Result, Sampling, Score, StepDone, Submit, Token
+from .messages import (
+    Abort,
+    DeadEnd,
+    Limits,
+    Link,
+    Logits,
+    Occupancy,
+    Overflow,
+    Request,
+    Result,
+    Sampling,
+    Score,
+    StepDone,
+    Submit,
+    Token,
+)
 from .model_runner import ModelRunner
+from .penalties import RuledParams
 from .sampler import Sampler, sample, score
 from .scheduler import Scheduler, Sequence
 from .threads import ThreadGovernor
+from .vocabulary import Vocabulary
+
+# With nothing to run but a grammar to wait for, new messages are looked for this often.
+_POLL_S = 0.005
 
 
 @dataclass(slots=True)
@@ -42,19 +64,34 @@ class StepLoop:
         self._scheduler = Scheduler(limits, spec.ropes)
         self._governor = governor
         self._jobs: dict[int, _Job] = {}
+        self._vocabulary: Vocabulary | None = None
+        # Grammars are compiled beside the steps. Their jobs join the scheduler when that is done.
+        self._preparer = ThreadPoolExecutor(1)
+        self._preparing: dict[int, Future[None]] = {}
 
     def serve(self) -> NoReturn:
         while True:
             while self._parent.poll():
                 self._handle(self._parent.recv())
-            self._parent.send(self._scheduler.occupancy)
-            if self._scheduler.idle:
+            if self._preparing:
+                self._schedule_prepared()
+            self._parent.send(self._occupancy())
+            if self._scheduler.idle and self._preparing:
+                wait(self._preparing.values(), _POLL_S, FIRST_COMPLETED)
+            elif self._scheduler.idle:
                 self._handle(self._parent.recv())
             else:
                 with self._governor.working():
                     self._parent.send(self._step())
 
-    def _handle(self, message: Submit | Abort) -> None:
+    def _occupancy(self) -> Occupancy:
+        occupancy = self._scheduler.occupancy
+        return replace(occupancy, waiting=occupancy.waiting + len(self._preparing)) if self._preparing else occupancy
+
+    def _handle(self, message: Submit | Abort | Vocabulary) -> None:
+        if isinstance(message, Vocabulary):
+            self._vocabulary = message
+            return
         if isinstance(message, Abort):
             for request_id in message.request_ids:
                 self._finish(request_id)
@@ -65,7 +102,16 @@ class StepLoop:
             sequence = Sequence(request.id, list(request.prompt), wants_all_logits)
             sampler = Sampler(sampling.params, sampling.seed, request.prompt) if sampling else None
             self._jobs[request.id] = _Job(request, sequence, sampler)
-            self._scheduler.add(sequence)
+            if sampler and sampling and isinstance(sampling.params, RuledParams) and sampling.params.needs_vocabulary:
+                assert self._vocabulary is not None
+                self._preparing[request.id] = self._preparer.submit(sampler.prepare, self._vocabulary)
+            else:
+                self._scheduler.add(sequence)
+
+    def _schedule_prepared(self) -> None:
+        for request_id in list(itertools.takewhile(lambda each: self._preparing[each].done(), self._preparing)):
+            self._preparing.pop(request_id).result()
+            self._scheduler.add(self._jobs[request_id].sequence)
 
     def _step(self) -> StepDone:
         began = time.perf_counter()
@@ -110,6 +156,9 @@ class StepLoop:
         if overflowed:
             self._finish(sequence.id)
             return Overflow()
+        if job.sampler and job.sampler.dead_end:
+            self._finish(sequence.id)
+            return DeadEnd(job.sampler.dead_end)
 
         following = sequence.tokens[sequence.reported - len(sampled) + 1 : sequence.reported + 1]
         for row, token in enumerate(following, rows.start):
@@ -132,5 +181,8 @@ class StepLoop:
         return Token(token, reason, own_score, prompt_scores, job.sequence.reused or 0)
 
     def _finish(self, request_id: int) -> None:
-        if job := self._jobs.pop(request_id, None):
+        job = self._jobs.pop(request_id, None)
+        if preparing := self._preparing.pop(request_id, None):
+            preparing.cancel()
+        elif job:
             self._scheduler.remove(job.sequence)

@@ -24,7 +24,7 @@ _UNSUPPORTED_SAMPLING = {"n", "best_of", "logprobs", "prompt_logprobs"}
 _SAMPLING = {each.name for each in dataclasses.fields(SamplingParams)} - _UNSUPPORTED_SAMPLING
 # Fields of OpenAI's and vLLM's requests that would change the answer. They pass only if they are off.
 _UNSUPPORTED = _UNSUPPORTED_SAMPLING | {
-    *("tools", "functions", "response_format", "structured_outputs", "reasoning_effort", "top_logprobs", "echo"),
+    *("tools", "functions", "response_format", "reasoning_effort", "top_logprobs", "echo"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "use_beam_search", "enable_thinking"),
     *("chat_template", "chat_template_kwargs", "continue_final_message", "documents", "suffix", "prompt_token_ids"),
     *("truncate_prompt_tokens", "add_generation_prompt", "add_special_tokens"),
