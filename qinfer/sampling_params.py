@@ -9,10 +9,14 @@ from .config.structured_outputs import StructuredOutputsParams, as_structured_ou
 from .config.validation import number, refuse, whole_number
 from .config.vllm_flags import LACKING_IN_SAMPLING, without_idle
 
+# Each banned string or breaker takes a worker time and memory.
+_MOST_BANNED_STRINGS, _MOST_BREAKERS, _LONGEST_STRING = 2048, 256, 128
+_LONGEST_ALLOWED_REPEAT = 256
+
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """How to generate. The names and defaults are vLLM's.
+    """How to generate. The names and defaults are vLLM's, or Aphrodite's where vLLM has none.
 
     A temperature of 0 is greedy, a `top_k` of 0 or -1 is no limit, and `max_tokens=None` fills the context.
     """
@@ -23,11 +27,22 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0
     min_p: float = 0.0
+    typical_p: float = 1.0
+    nsigma: float = 0.0
+    xtc_threshold: float = 0.1
+    xtc_probability: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
+    dry_sequence_breaker_ids: Sequence[int] | None = None
+    dry_range: int = 0
     logit_bias: Mapping[int, float] | None = None
     bad_words: Sequence[str] | None = None
+    banned_strings: Sequence[str] | None = None
     allowed_token_ids: Sequence[int] | None = None
     seed: int | None = None
     max_tokens: int | None = 16
@@ -50,6 +65,11 @@ class SamplingParams:
         self.top_p = number("top_p", self.top_p, 0, 1, above_low=True)
         self.top_k = whole_number("top_k", self.top_k, -1)
         self.min_p = number("min_p", self.min_p, 0, 1)
+        self.typical_p = number("typical_p", self.typical_p, 0, 1, above_low=True)
+        self.nsigma = number("nsigma", self.nsigma, 0)
+        self.xtc_threshold = number("xtc_threshold", self.xtc_threshold, 0, 1)
+        self.xtc_probability = number("xtc_probability", self.xtc_probability, 0, 1)
+        self._check_dry()
         self.repetition_penalty = number("repetition_penalty", self.repetition_penalty, 0, above_low=True)
         self.presence_penalty = number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = number("frequency_penalty", self.frequency_penalty, -2, 2)
@@ -73,10 +93,24 @@ class SamplingParams:
                 refuse("allowed_token_ids", allowed, "None or a list of at least one token id")
             self.allowed_token_ids = [whole_number("allowed_token_ids's token id", token, 0) for token in allowed]
         self.stop, self.bad_words = _strings("stop", self.stop), _strings("bad_words", self.bad_words)
+        self.banned_strings = _short_strings("banned_strings", self.banned_strings, _MOST_BANNED_STRINGS)
         if self.structured_outputs is not None:
             self.structured_outputs = as_structured_outputs(self.structured_outputs)
             if self.allowed_token_ids:
                 refuse("allowed_token_ids", self.allowed_token_ids, "left out with structured_outputs")
+
+    def _check_dry(self) -> None:
+        self.dry_multiplier = number("dry_multiplier", self.dry_multiplier, 0)
+        # While DRY is off, front ends send zeros for its other settings.
+        least = 1 if self.dry_multiplier else 0
+        self.dry_base = number("dry_base", self.dry_base, least)
+        self.dry_allowed_length = whole_number("dry_allowed_length", self.dry_allowed_length, least)
+        if self.dry_allowed_length > _LONGEST_ALLOWED_REPEAT:
+            refuse("dry_allowed_length", self.dry_allowed_length, f"at most {_LONGEST_ALLOWED_REPEAT}")
+        self.dry_range = whole_number("dry_range", self.dry_range, 0)
+        self.dry_sequence_breakers = _short_strings("dry_sequence_breakers", self.dry_sequence_breakers, _MOST_BREAKERS)
+        ids = _as_list(self.dry_sequence_breaker_ids)
+        self.dry_sequence_breaker_ids = [whole_number("dry_sequence_breaker_ids's token id", each, 0) for each in ids]
 
     @property
     def candidates(self) -> int:
@@ -110,6 +144,15 @@ def _strings(name: str, given: object) -> list[str]:
     if not all(isinstance(each, str) and each for each in listed):
         refuse(name, given, "a string or a list of strings, none of them empty")
     return list(map(str, listed))
+
+
+def _short_strings(name: str, given: object, most: int) -> list[str]:
+    listed = _strings(name, given)
+    if len(listed) > most or any(len(each) > _LONGEST_STRING for each in listed):
+        refuse(name, given, f"at most {most} strings, each of at most {_LONGEST_STRING} characters")
+    if any("\ud800" <= character <= "\udfff" for each in listed for character in each):
+        refuse(name, given, "valid text")
+    return listed
 
 
 def _biases(given: object) -> dict[int, float]:

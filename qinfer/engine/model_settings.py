@@ -85,6 +85,9 @@ class ModelSettings:
             own.end_tokens = ends
             if own.ignore_eos:
                 own.rules = dataclasses.replace(own.rules, ends=own.rules.ends - stops, min_length=sys.maxsize)
+        if own.needs_vocabulary:
+            assert tokenizer is not None
+            self.grammars.read_vocabulary(tokenizer)
 
         banned = {token for token, bias in own.rules.biases.get((), {}).items() if bias == -math.inf}
         if own.allowed_token_ids and banned.union(ends if own.min_tokens else ()) >= set(own.allowed_token_ids):
@@ -107,7 +110,9 @@ class ModelSettings:
 
 
 def needs_tokenizer(params: SamplingParams) -> bool:
-    return bool(params.stop or params.bad_words or own_keywords(vars(params))["structured_outputs"] is not None)
+    has_format = own_keywords(vars(params))["structured_outputs"] is not None
+    has_breakers = params.dry_multiplier and params.dry_sequence_breakers
+    return bool(params.stop or params.bad_words or params.banned_strings or has_breakers or has_format)
 
 
 def _bad_sequences(params: SamplingParams, tokenizer: Tokenizer | None) -> list[tuple[int, ...]]:

@@ -40,7 +40,7 @@ class RuledParams(SamplingParams):
 
     @property
     def needs_vocabulary(self) -> bool:
-        return self.grammar is not None
+        return bool(self.grammar or self.banned_strings or (self.dry_multiplier and self.dry_sequence_breakers))
 
 
 class Penalties:

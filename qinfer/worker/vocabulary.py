@@ -67,9 +67,10 @@ class Pieces:
         return self._pieces[token]
 
     def starting_with(self, text: bytes) -> list[int]:
-        first, last = (
-            bisect.bisect_left(self._order, each, key=self.__getitem__) for each in (text, text + b"\xff" * 99)
-        )
+        def start_of(token: int) -> bytes:
+            return self._pieces[token][: len(text)]
+
+        first, last = (find(self._order, text, key=start_of) for find in (bisect.bisect_left, bisect.bisect_right))
         return self._order[first:last]
 
     def containing(self, text: bytes) -> list[int]:

@@ -67,6 +67,14 @@ def test_a_dead_end_fails_only_its_own_request(llm):
     assert output.outputs[0].text == "x"
 
 
+def test_the_other_samplers_give_one_answer_alone_and_in_a_batch(llm):
+    fields = {"nsigma": 2, "typical_p": 0.9, "xtc_probability": 0.5, "xtc_threshold": 0.02, "dry_multiplier": 0.8}
+    params = SamplingParams(seed=0, max_tokens=60, ignore_eos=True, banned_strings=list("aeiou"), **fields)
+    [alone], [_, beside] = llm.generate("Hi", params), llm.generate(["a", "Hi"], params)
+    assert alone.outputs == beside.outputs
+    assert not set("aeiouAEIOU") & set(alone.outputs[0].text)
+
+
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     inner, folder = byte_level_tokenizer(), tmp_path_factory.mktemp("tokenizer")
