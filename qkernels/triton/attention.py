@@ -14,15 +14,16 @@ from torch import Tensor
 
 from ..backend import FLOAT16_LIMIT
 from ..cache import CACHE_WIDTHS, PAGE_TOKENS, AttentionShape, CacheKind, CacheLayout, KVCache, PagedBatch
-from .elementwise import tanh
+from .attention_tiles import attention_tile
+from .elementwise import saturated, tanh
 from .grid_cache import Grid, grid_for, load_levels, load_scales, unspread
 from .launch import Launch, Target, cached_launch, cdiv, next_power_of_2, prepare, target_of
 from .planes import E4M3_FACTOR, Coding, coding_for, decode_plane
-from .tiles import attention_tile
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _LIMIT = tl.constexpr(FLOAT16_LIMIT)
 _LOG2_E = math.log2(math.e)
+_TO_LOG2 = tl.constexpr(_LOG2_E)
 # Few sequences are split into many short parts, to fill the card. In a large batch only long ones are split, so that
 # the others do not wait for them.
 _MOST_PARTS, _SHORT_PART_TOKENS = 128, 128
@@ -45,13 +46,15 @@ class _Heads:
     lanes: int  # `half`, rounded up
 
 
-def attend(queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape) -> Tensor:
+def attend(queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape, sinks: Tensor | None) -> Tensor:
     """queries, result: [tokens, heads, head_dim], contiguous.
 
     A decoding sequence is split into parts, each with its own softmax, which a second launch merges. The number of
     parts depends on the number of sequences alone, and their length is worked out on the device.
     """
     (_, heads, head_dim), result, decoding = queries.shape, torch.empty_like(queries), batch.decode_count
+    if not heads:
+        return result
     keys, values = cache.keys, cache.values
     layer = (target_of(queries.device), cache.kind, keys.shape[1], head_dim, queries.dtype, shape)
     if cache.kind in _FP8_KINDS:
@@ -64,11 +67,11 @@ def attend(queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionS
         launch, merge, blocks, parts, shortest_part = _decoding_launches(*layer, heads, decoding)
         sums = queries.new_empty(decoding, heads, parts, head_dim, dtype=torch.float32)
         log2_totals = sums.new_empty(decoding, heads, parts)
-        launch(sums, log2_totals, *arguments, 0, blocks, shortest_part)
-        merge(result, sums, log2_totals, decoding * heads, parts)
+        launch(sums, log2_totals, *arguments, None, 0, blocks, shortest_part)
+        merge(result, sums, log2_totals, sinks, heads, decoding * heads, parts)
     if prefilling := batch.context_lengths.shape[0] - decoding:
         launch, blocks = _prefill_launch(*layer, prefilling, batch.longest_query)
-        launch(result, None, *arguments, decoding, blocks, 0)
+        launch(result, None, *arguments, sinks, decoding, blocks, 0)
     return result
 
 
@@ -90,7 +93,7 @@ def _decoding_launches(
     wanted = cdiv(tile.programs(target), sequences * blocks * kv_heads)
     parts = 1 if target.interpreted else min(max(wanted, _CROWD_PARTS), _MOST_PARTS)
     grid = (sequences * blocks, kv_heads, parts)
-    launch = prepare(_attend, grid, HEADS=constants, ROWS=tile.rows, CACHED=tile.width, **tile.options(target))
+    launch = prepare(_attend, grid, HEADS=constants, **tile.constants(target))
 
     few = (64 if target.interpreted else 4, _CROWD_PARTS, 2 * constants.lanes)
     rows, most_parts, features = few if parts <= _CROWD_PARTS else (1, _MOST_PARTS, 32)
@@ -115,7 +118,7 @@ def _prefill_launch(
     tile, constants = attention_tile(target, layout, shape.group_size, decoding=False), _heads(target, layout, shape)
     blocks = cdiv(longest_query * shape.group_size, tile.rows)
     grid = (sequences * blocks, kv_heads, 1)
-    return prepare(_attend, grid, HEADS=constants, ROWS=tile.rows, CACHED=tile.width, **tile.options(target)), blocks
+    return prepare(_attend, grid, HEADS=constants, **tile.constants(target)), blocks
 
 
 def _heads(target: Target, layout: CacheLayout, shape: AttentionShape) -> _Heads:
@@ -149,12 +152,14 @@ def _attend(
     context_lengths_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     page_starts_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     first_sequence: tl.tensor,
     blocks: tl.tensor,
     shortest_part: tl.tensor,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     CACHED: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> None:
     """One program takes ROWS (token, head) pairs that share a KV head, and reads that head once for all of them."""
     GROUP: tl.constexpr = HEADS.group
@@ -181,6 +186,7 @@ def _attend(
     own_heads = (query_start + rows // GROUP).to(tl.int64) * head_count + heads
     real_rows = (rows < query_length * GROUP) & (heads >= 0) & (heads < head_count)
     queries = _load_queries(queries_ptr + own_heads[:, None] * (2 * HEADS.half), real_rows[:, None], HEADS)
+    queries = _sliced(queries[0], SLICES), _sliced(queries[1], SLICES)
 
     start = 0
     if HEADS.window is not None:
@@ -233,6 +239,8 @@ def _attend(
 
     # A row that saw anything has a greater total: its peak's own weight is 1, or 1 over a float16.
     total = tl.maximum(total, 2.0**-17)
+    if sinks_ptr is not None:
+        total += _sink_weights(tl.load(sinks_ptr + heads, real_rows, other=0.0), peak)
     if DECODING:
         own_heads = own_heads * parts + part
         # An empty part weighs nothing, and its sums are not read. Padding has only such parts, so the first counts.
@@ -256,17 +264,47 @@ def _scores(
     HEADS: tl.constexpr,
 ) -> tl.tensor:
     GRID: tl.constexpr = HEADS.key_grid
-    scores = tl.dot(queries[0], tl.trans(keys[0]), input_precision="ieee")
+    scores = _products(queries[0], keys[0], None)
     if GRID is None:
-        scores = tl.dot(queries[1], tl.trans(keys[1]), scores, input_precision="ieee")
+        scores = _summed(_products(queries[1], keys[1], scores))
         scores *= (
             (tl.load(scales_ptr + entries) * (log2_scale * E4M3_FACTOR))[None, :] if HEADS.is_scaled else log2_scale
         )
     else:
         scales = load_scales(scales_ptr, entries)
-        scores = scores * scales[0] + tl.dot(queries[1], tl.trans(keys[1]), input_precision="ieee") * scales[1]
+        scores = _summed(scores * scales[0] + _products(queries[1], keys[1], None) * scales[1])
         scores *= log2_scale * (GRID.unit * (1 << GRID.stages))
     return scores
+
+
+@triton.jit
+def _sliced(plane: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    """Return [rows, lanes] as [SLICES, rows, lanes / SLICES], so that each warp multiplies a slice of its own."""
+    if SLICES > 1:
+        plane = tl.permute(tl.reshape(plane, (plane.shape[0], SLICES, plane.shape[1] // SLICES)), (1, 0, 2))
+    return plane
+
+
+@triton.jit
+def _products(queries: tl.tensor, keys: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    if len(queries.shape) == 3:
+        keys = tl.permute(_sliced(keys, queries.shape[0]), (0, 2, 1))
+    else:
+        keys = tl.trans(keys)
+    return tl.dot(queries, keys, sums, input_precision="ieee")
+
+
+@triton.jit
+def _summed(products: tl.tensor) -> tl.tensor:
+    if len(products.shape) == 3:
+        products = tl.sum(products, axis=0)
+    return products
+
+
+@triton.jit
+def _sink_weights(sinks: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """A sink joins only the final total, so that it counts once, and leaves float16's range to the tokens."""
+    return tl.exp2(tl.minimum(sinks * _TO_LOG2 - peak, 100.0))
 
 
 @triton.jit
@@ -276,7 +314,7 @@ def _restored(means: tl.tensor, PLANE: tl.constexpr, HEADS: tl.constexpr, DTYPE:
     means = unspread(means * GRID.unit, PLANE * HEADS.half + tl.arange(0, HEADS.lanes)[None, :], GRID)
     if DTYPE.is_fp16():
         # Rounding can lift a value past float16's largest.
-        means = tl.where(means > _LIMIT, _LIMIT, tl.where(means < -_LIMIT, -_LIMIT, means))
+        means = saturated(means, _LIMIT)
     return means
 
 
@@ -331,11 +369,13 @@ def _load_planes(
     return first, second
 
 
-@triton.jit(do_not_specialize=["row_count", "part_count"])
+@triton.jit(do_not_specialize=["head_count", "row_count", "part_count"])
 def _merge_parts(
     result_ptr: tl.tensor,
     sums_ptr: tl.tensor,
     log2_totals_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
+    head_count: tl.tensor,
     row_count: tl.tensor,
     part_count: tl.tensor,
     HEAD_DIM: tl.constexpr,
@@ -349,7 +389,11 @@ def _merge_parts(
     features = (tl.program_id(1) * FEATURES + tl.arange(0, FEATURES))[None, None, :]
     entries = tl.minimum(rows, row_count - 1) * part_count + parts
     log2_totals = tl.load(log2_totals_ptr + entries, parts < part_count, other=float("-inf"))
-    weights = tl.exp2(log2_totals - tl.max(log2_totals, axis=1, keep_dims=True))
+    peak = tl.max(log2_totals, axis=1, keep_dims=True)
+    weights = tl.exp2(log2_totals - peak)
+    total = tl.sum(weights, axis=1, keep_dims=True)
+    if sinks_ptr is not None:
+        total += _sink_weights(tl.load(sinks_ptr + rows % head_count), peak)
     sums = tl.load(sums_ptr + entries * HEAD_DIM + features, (weights != 0) & (features < HEAD_DIM), other=0.0)
-    result = tl.sum(sums * weights, axis=1, keep_dims=True) / tl.sum(weights, axis=1, keep_dims=True)
+    result = tl.sum(sums * weights, axis=1, keep_dims=True) / total
     tl.store(result_ptr + rows * HEAD_DIM + features, result, (rows < row_count) & (features < HEAD_DIM))

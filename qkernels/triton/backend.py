@@ -7,11 +7,11 @@ import triton
 from torch import Tensor
 
 from ..arena import Memory, device_of
-from ..backend import REPLAYED_SIZES, SCRATCH_BYTES, Activation, Norm, Rotation, Step
+from ..backend import REPLAYED_SIZES, SCRATCH_BYTES, Activation, HeadPlaces, Norm, Rotation, Step
 from ..banded_matrix import BandedMatrix
 from ..cache import AttentionShape, KVCache, PagedBatch
 from ..codecs import GRID_KINDS
-from ..experts import ExpertWeights, LoopedExperts, Routes
+from ..experts import ExpertBias, ExpertWeights, LoopedExperts, Routes, SigmoidRouter
 from ..fused_weight import FusedWeight
 from ..hadamard import InputTransform
 from ..matrix import Matrix
@@ -26,7 +26,7 @@ from .launch import INTERPRETED, target_of
 from .plane_matrix import PlaneMatrix
 from .planes import PLANE_KINDS
 from .rotate_and_cache import rotate_and_cache
-from .router import combine, route
+from .router import combine, preferences, route
 from .sampling import sample
 from .tile_cache import Tuned, read_tuned
 from .tiles import TOKEN_CLASSES
@@ -90,21 +90,47 @@ class TritonBackend:
         return rms_norm(x, norm, dtype, update, then)
 
     def rotate_and_cache(
-        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotation: Rotation, cache: KVCache, slots: Tensor
+        self,
+        qkv: Tensor,
+        norms: tuple[Norm, Norm] | None,
+        rotation: Rotation,
+        cache: KVCache,
+        slots: Tensor,
+        places: HeadPlaces | None = None,
     ) -> Tensor:
-        return rotate_and_cache(qkv, norms, rotation, cache, slots)
+        return rotate_and_cache(qkv, norms, rotation, cache, slots, places or HeadPlaces.usual(qkv, cache))
 
-    def attend(self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape) -> Tensor:
-        return attend(queries, cache, batch, shape)
+    def attend(
+        self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape, sinks: Tensor | None = None
+    ) -> Tensor:
+        return attend(queries, cache, batch, shape, sinks)
 
-    def gate(self, gate_up: Tensor, activation: Activation, then: InputTransform | None = None) -> Tensor:
-        return gate(gate_up, activation, then)
+    def gate(
+        self,
+        gate_up: Tensor,
+        activation: Activation,
+        then: InputTransform | None = None,
+        bias: ExpertBias | None = None,
+    ) -> Tensor:
+        return gate(gate_up, activation, then, bias)
+
+    def preferences(self, scores: Tensor, router: SigmoidRouter) -> Tensor:
+        return preferences(scores, router)
 
     def route(self, scores: Tensor, active: int) -> Routes:
         return route(scores, active)
 
-    def combine(self, results: Tensor, scores: Tensor, routes: Routes, normalized: bool) -> Tensor:
-        return combine(results, scores, routes, normalized)
+    def combine(
+        self,
+        results: Tensor,
+        scores: Tensor,
+        routes: Routes,
+        normalized: bool,
+        sigmoid: bool = False,
+        scales: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        return combine(results, scores, routes, normalized, sigmoid, scales, bias)
 
     def sample(self, logits: Tensor, settings: Sequence[SamplingSettings]) -> Tensor:
         return sample(logits, settings)

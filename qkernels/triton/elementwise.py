@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import Activation, Norm
+from ..backend import Activation, ClampedSwiglu, Norm
+from ..experts import ExpertBias
 from ..hadamard import HADAMARD_BLOCK, InputTransform
 from .launch import Launch, Target, cached_launch, cdiv, next_power_of_2, prepare, target_of
 from .tiles import rows_at_once
@@ -27,12 +28,15 @@ def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype, update: Tensor | None, t
     return result
 
 
-def gate(gate_up: Tensor, activation: Activation, then: InputTransform | None) -> Tensor:
+def gate(gate_up: Tensor, activation: Activation, then: InputTransform | None, bias: ExpertBias | None) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     result = gate_up.new_empty(tokens, result_width := then.width if then else width)
     if tokens and result_width:
-        launch = _launch_in_blocks(_gate, target_of(result.device), tokens, result_width, ACTIVATION=activation)
-        launch(result, gate_up, tokens, width, _as_argument(then))
+        name, clamp = activation, None
+        if isinstance(activation, ClampedSwiglu):
+            name, clamp = "clamped", (float(activation.alpha), float(activation.limit))
+        launch = _launch_in_blocks(_gate, target_of(result.device), tokens, result_width, ACTIVATION=name)
+        launch(result, gate_up, tokens, width, _as_argument(then), bias and (bias.values, bias.experts), clamp)
     return result
 
 
@@ -98,14 +102,24 @@ def _gate(
     token_count: tl.tensor,
     width: tl.tensor,
     then: tl.tuple,
+    bias: tl.tuple,
+    clamp: tl.tuple,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """`bias` is None or the fields of an `ExpertBias`, and `clamp` None or those of a `ClampedSwiglu`."""
     tokens, columns, inside = _own_block(token_count, width, then, BLOCK, ROWS)
     x = tl.load(gate_up_ptr + 2 * tokens * width + columns, inside, other=0.0).to(tl.float32)
     up = tl.load(gate_up_ptr + (2 * tokens + 1) * width + columns, inside, other=0.0).to(tl.float32)
-    if ACTIVATION == "silu":
+    if bias is not None:
+        bias_ptrs = bias[0] + 2 * tl.load(bias[1] + tokens, tokens < token_count, other=0) * width + columns
+        x += tl.load(bias_ptrs, inside, other=0.0)
+        up += tl.load(bias_ptrs + width, inside, other=0.0)
+    if ACTIVATION == "clamped":
+        x, up = tl.where(x > clamp[1], clamp[1], x), saturated(up, clamp[1]) + 1
+        signed_share = tanh(0.5 * clamp[0] * x)
+    elif ACTIVATION == "silu":
         signed_share = tanh(0.5 * x)
     elif ACTIVATION == "gelu_tanh":
         signed_share = tanh(0.7978845608028654 * (x + 0.044715 * x * x * x))
@@ -169,6 +183,19 @@ def hadamard(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / WIDTH + eps)
+
+
+@triton.jit
+def saturated(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Unlike `tl.clamp`, it keeps a NaN on every card."""
+    return tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Unlike `tl.sigmoid`, it never overflows."""
+    decay = tl.exp(-tl.abs(x))
+    return tl.where(x < 0, decay, 1.0) / (1 + decay)
 
 
 @triton.jit

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import FLOAT16_LIMIT, Norm, Rotation
+from ..backend import FLOAT16_LIMIT, HeadPlaces, Norm, Rotation
 from ..cache import CACHE_WIDTHS, PAGE_TOKENS, CacheKind, KVCache
 from ..codecs.fp8 import E4M3_MAX, E5M2_MAX, SMALLEST_SCALE
-from .elementwise import inverse_rms
+from .elementwise import inverse_rms, saturated
 from .fp8 import encode_fp8
 from .grid_cache import encode_halves, grid_for, spread, store_entries
 from .launch import Launch, Target, cached_launch, cdiv, next_power_of_2, prepare, target_of
@@ -22,16 +22,17 @@ _LIMIT = tl.constexpr(FLOAT16_LIMIT)
 
 
 def rotate_and_cache(
-    qkv: Tensor, norms: tuple[Norm, Norm] | None, rotation: Rotation, cache: KVCache, slots: Tensor
+    qkv: Tensor, norms: tuple[Norm, Norm] | None, rotation: Rotation, cache: KVCache, slots: Tensor, places: HeadPlaces
 ) -> Tensor:
-    (tokens, all_heads, head_dim), kv_heads = qkv.shape, cache.keys.shape[1]
-    heads = all_heads - 2 * kv_heads
-    queries = qkv.new_empty(tokens, heads, head_dim, dtype=cache.dtype)
-    _launch(target_of(qkv.device), tokens * all_heads, head_dim, rotation.cos.shape[1], cache.kind, cache.dtype)(
-        *(queries, qkv, tokens, heads, kv_heads, rotation.cos, rotation.sin),
-        norms and (norms[0].weight, norms[1].weight, norms[0].eps),
-        *(cache.keys, cache.key_scales, cache.values, cache.value_scales, slots),
-    )
+    (tokens, all_heads, head_dim), kv_heads = qkv.shape, 0 if places.first_key is None else cache.keys.shape[1]
+    queries = qkv.new_empty(tokens, places.queries, head_dim, dtype=cache.dtype)
+    if rows := tokens * (places.queries + 2 * kv_heads):
+        _launch(target_of(qkv.device), rows, head_dim, rotation.cos.shape[1], cache.kind, cache.dtype)(
+            *(queries, qkv, tokens, all_heads, places.queries, places.query_step, kv_heads),
+            *(places.first_key or 0, places.first_value or 0, rotation.cos, rotation.sin, rotation.query_scales),
+            norms and (norms[0].weight, norms[1].weight, norms[0].eps),
+            *(places.value_eps, cache.keys, cache.key_scales, cache.values, cache.value_scales, slots),
+        )
     return queries
 
 
@@ -44,16 +45,22 @@ def _launch(target: Target, all_rows: int, head_dim: int, turned: int, kind: Cac
     return prepare(_rotate_and_cache, (cdiv(all_rows, rows),), KIND=kind, KEY_GRID=keys, VALUE_GRID=values, **sizes)
 
 
-@triton.jit(do_not_specialize=["token_count", "query_heads", "kv_heads"])
+@triton.jit(do_not_specialize=["token_count", "all_heads", "query_heads", "kv_heads", "first_key", "first_value"])
 def _rotate_and_cache(
     queries_ptr: tl.tensor,
     qkv_ptr: tl.tensor,
     token_count: tl.tensor,
+    all_heads: tl.tensor,
     query_heads: tl.tensor,
+    query_step: tl.tensor,
     kv_heads: tl.tensor,
+    first_key: tl.tensor,
+    first_value: tl.tensor,
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
+    query_scales_ptr: tl.tensor,
     norms: tl.tuple,
+    value_eps: tl.tensor,
     keys_ptr: tl.tensor,
     key_scales_ptr: tl.tensor,
     values_ptr: tl.tensor,
@@ -81,23 +88,28 @@ def _rotate_and_cache(
     partners = tl.where(features < TURNED, features + TURNED, features - TURNED)
     turns = real & ~is_value & is_feature & (features < 2 * TURNED)
 
-    head_ptrs = qkv_ptr + rows.to(tl.int64) * HEAD_DIM
+    kv_head = heads - query_heads - tl.where(is_value, kv_heads, 0)
+    places = tl.where(is_query, heads * query_step, kv_head + tl.where(is_value, first_value, first_key))
+    head_ptrs = qkv_ptr + (tokens * all_heads + places) * HEAD_DIM
     x = tl.load(head_ptrs + features, real & is_feature, other=0.0).to(tl.float32)
     partner = tl.load(head_ptrs + partners, turns, other=0.0).to(tl.float32)
     if norms is not None:
         factors, weight_ptrs = inverse_rms(x, norms[2], HEAD_DIM), tl.where(is_query, norms[0], norms[1])
         x = tl.where(is_value, x, x * factors * tl.load(weight_ptrs + features, is_feature, other=0.0))
         partner *= factors * tl.load(weight_ptrs + partners, turns, other=0.0)
+    if value_eps is not None:
+        x = tl.where(is_value, x * inverse_rms(x, value_eps, HEAD_DIM), x)
     angles = tokens * TURNED + tl.minimum(features, partners)
     cos, sin = tl.load(cos_ptr + angles, turns, other=1.0), tl.load(sin_ptr + angles, turns, other=0.0)
     x = tl.where(turns, x * cos + partner * tl.where(features < TURNED, -sin, sin), x)
+    if query_scales_ptr is not None:
+        x *= tl.load(query_scales_ptr + tokens, real & is_query, other=1.0)
     if qkv_ptr.dtype.element_ty != DTYPE:
-        x = tl.where(x > _LIMIT, _LIMIT, tl.where(x < -_LIMIT, -_LIMIT, x))
+        x = saturated(x, _LIMIT)
     x = x.to(DTYPE).to(tl.float32) if KEY_GRID is None else spread(x, features, KEY_GRID)
     tl.store(queries_ptr + (tokens * query_heads + heads) * HEAD_DIM + features, x, real & is_query & is_feature)
 
     slots = tl.load(slots_ptr + tokens, real & ~is_query, other=-1).to(tl.int64)
-    kv_head = heads - query_heads - tl.where(is_value, kv_heads, 0)
     entries = (slots // _PAGE * kv_heads + kv_head) * _PAGE + slots % _PAGE
     if KEY_GRID is not None:
         bits = tl.where(is_value, VALUE_GRID.bits, KEY_GRID.bits)

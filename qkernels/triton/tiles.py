@@ -11,7 +11,6 @@ from typing import Literal
 
 import torch
 
-from ..cache import CacheLayout
 from .launch import Target, next_power_of_2
 from .warp_matmul import WARP_ROWS
 
@@ -129,30 +128,6 @@ def dense_tile(target: Target, dtype: torch.dtype, most_tokens: int) -> Tile:
     if not target.has_tensor_cores_for(dtype):
         return Tile(32, 16)
     return Tile(64, 16, stages=4) if most_tokens <= 16 else Tile(128, 64, stages=3)
-
-
-def attention_tile(target: Target, cache: CacheLayout, group_size: int, decoding: bool) -> Tile:
-    head_dim, dtype = cache.head_dim, cache.dtype
-    group_rows = next_power_of_2(group_size)
-    if target.interpreted:
-        return Tile(group_rows if decoding else 128, 128)
-    if not target.has_tensor_cores_for(dtype):
-        # Four warps would leave each thread less than a 128-bit load of a narrow head.
-        warps = 2 if head_dim <= 64 else 4
-        return Tile(min(group_rows, 8), 16, warps=warps, waves=16 // warps) if decoding else Tile(16, 16, warps=8)
-    if decoding:
-        cached = 8192 // (next_power_of_2(head_dim) * (dtype.itemsize if cache.kind == "plain" else 1))
-        # The look-up of the pages uses up stages. With fewer than five, keys and values get only one buffer.
-        return Tile(16, min(max(cached, 16), 64), stages=5, waves=4)
-    # Triton gives each warp 16 rows of a tile or, if that is under half a head tall, 8 of its cached tokens.
-    # Warps that are left over repeat the work of the others.
-    if head_dim <= 64:
-        return Tile(64, 32, stages=2)
-    if head_dim <= 128:
-        # On sm_120, decoding 32 tokens at once would spill.
-        return Tile(128, 16 if target.arch >= 120 and cache.kind != "plain" else 32, warps=8, stages=2)
-    # The sums of 16 such rows leave a warp enough registers only if `wgmma` reads the operands from shared memory.
-    return Tile(128, 16, warps=8, stages=2) if target.arch == 90 else Tile(32, 32, stages=2)
 
 
 def rows_at_once(target: Target, rows: int, width: int) -> int:
