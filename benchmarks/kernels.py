@@ -9,7 +9,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 
@@ -39,12 +39,12 @@ from qkernels import (
 )
 from qkernels.samples import usual_layout
 
+from .block_kernels import Case, block_cases
 from .contenders import in_fresh_process
 from .stand_in import CARDS, Binary, Launch, stand_in_for
 
 _META = torch.device("meta")
 _HALF, _BRAIN, _FLOAT = torch.float16, torch.bfloat16, torch.float32
-Case = tuple[str, Callable[[Backend], object]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,6 +187,7 @@ def _cases(arch: int, everything: bool) -> Iterator[Case]:
     yield from _grid_cases(usual, everything, [*TOKEN_CLASSES, 2048])
     for cache, dtype, head_dim, group in heads:
         yield _name(cache, "cache", dtype, f"{group}x{head_dim}"), partial(_attend, cache, dtype, head_dim, group)
+    yield from block_cases(usual, everything)
     yield _name("norm and gate", usual), partial(_between_matmuls, usual)
     for count, active in ((128, 8), (8, 2), (512, 10))[: 3 if everything else 1]:
         yield _name("routing", usual, f"{active} of {count}"), partial(_route, usual, count, active)

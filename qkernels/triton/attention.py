@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import FLOAT16_LIMIT
+from ..backend import FLOAT16_LIMIT, SCRATCH_BYTES
 from ..cache import CACHE_WIDTHS, PAGE_TOKENS, AttentionShape, CacheKind, CacheLayout, KVCache, PagedBatch
-from .attention_tiles import attention_tile
+from .attention_tiles import AttentionTile, attention_tile
 from .elementwise import saturated, tanh
 from .grid_cache import Grid, grid_for, load_levels, load_scales, unspread
 from .launch import Launch, Target, cached_launch, cdiv, next_power_of_2, prepare, target_of
@@ -90,16 +90,25 @@ def _decoding_launches(
     layout = CacheLayout(kind, kv_heads, head_dim, dtype)
     tile, constants = attention_tile(target, layout, shape.group_size, decoding=True), _heads(target, layout, shape)
     blocks = cdiv(shape.group_size, tile.rows)
-    wanted = cdiv(tile.programs(target), sequences * blocks * kv_heads)
-    parts = 1 if target.interpreted else min(max(wanted, _CROWD_PARTS), _MOST_PARTS)
+    parts, shortest_part = split_context(target, tile, sequences * blocks * kv_heads, sequences * heads, head_dim)
     grid = (sequences * blocks, kv_heads, parts)
     launch = prepare(_attend, grid, HEADS=constants, **tile.constants(target))
+    return launch, merge_launch(target, sequences * heads, parts, head_dim), blocks, parts, shortest_part
 
-    few = (64 if target.interpreted else 4, _CROWD_PARTS, 2 * constants.lanes)
+
+def split_context(target: Target, tile: AttentionTile, programs: int, rows: int, head_dim: int) -> tuple[int, int]:
+    """Return the parts of each decoding sequence and their least length. Each part takes this many programs."""
+    wanted = cdiv(tile.programs(target), programs)
+    fitting = max(SCRATCH_BYTES["triton"] // (rows * (head_dim + 1) * torch.float32.itemsize), 1)
+    parts = 1 if target.interpreted else min(max(wanted, _CROWD_PARTS), _MOST_PARTS, fitting)
+    return parts, _SHORT_PART_TOKENS if wanted > 1 else _CROWD_PART_TOKENS
+
+
+def merge_launch(target: Target, all_rows: int, parts: int, head_dim: int) -> Launch:
+    few = (64 if target.interpreted else 4, _CROWD_PARTS, max(next_power_of_2(head_dim), 32))
     rows, most_parts, features = few if parts <= _CROWD_PARTS else (1, _MOST_PARTS, 32)
-    merge_grid = (cdiv(sequences * heads, rows), cdiv(head_dim, features))
-    merge = prepare(_merge_parts, merge_grid, HEAD_DIM=head_dim, ROWS=rows, PARTS=most_parts, FEATURES=features)
-    return launch, merge, blocks, parts, _SHORT_PART_TOKENS if wanted > 1 else _CROWD_PART_TOKENS
+    grid = (cdiv(all_rows, rows), cdiv(head_dim, features))
+    return prepare(_merge_parts, grid, HEAD_DIM=head_dim, ROWS=rows, PARTS=most_parts, FEATURES=features)
 
 
 @cached_launch
@@ -287,10 +296,7 @@ def _sliced(plane: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _products(queries: tl.tensor, keys: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    if len(queries.shape) == 3:
-        keys = tl.permute(_sliced(keys, queries.shape[0]), (0, 2, 1))
-    else:
-        keys = tl.trans(keys)
+    keys = tl.permute(_sliced(keys, queries.shape[0]), (0, 2, 1)) if len(queries.shape) == 3 else tl.trans(keys)
     return tl.dot(queries, keys, sums, input_precision="ieee")
 
 

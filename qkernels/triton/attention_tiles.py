@@ -23,7 +23,9 @@ def attention_tile(target: Target, cache: CacheLayout, group_size: int, decoding
     if not target.has_tensor_cores_for(dtype):
         if head_dim > 256:
             # Whole dots of so many features would spill.
-            return AttentionTile(min(group_rows, 8) if decoding else 16, 16, warps=8, waves=2, slices=8)
+            return AttentionTile(
+                min(group_rows, 8) if decoding else 32 // dtype.itemsize, 16, warps=8, waves=2, slices=8
+            )
         # Four warps would leave each thread less than a 128-bit load of a narrow head.
         warps = 2 if head_dim <= 64 else 4
         return (
