@@ -7,26 +7,49 @@ from torch import Tensor
 
 from ..arena import Memory
 from ..codecs import GRID_KINDS
+from ..codecs.blocks import BlockCodec, NestedCodec
 from ..codecs.grid import GridCodec
 from ..groups import WHOLE_ROW, Groups
 from ..weights import DenseWeight, Rows, Weight, WeightLayout
 from .graph import KernelLauncher
 from .library import FLOAT_TYPES, Argument, Codes
 
-# These are in the order of c/packed.h.
-_PACKED_KINDS = ("int2", "int3", "int5", "int6", "int7", *GRID_KINDS.values())
+# These are in the order of c/blocks.h.
+_SCHEMES = (
+    *GRID_KINDS.values(),
+    *("sym4", "sym5", "sym8", "affine4", "affine5", "nonlinear4"),
+    *("sym3_nested", "sym6_nested", "affine2_nested", "affine4_nested", "affine5_nested", "nonlinear4_nested"),
+    *("mxfp4", "nvfp4"),
+)
+# The C type of each kind's codes.
+_CODE_TYPES = {
+    **{kind: kind for kind in ("fp8", "nf4", "int4", "int8")},
+    "fp4": "nf4",
+    **dict.fromkeys(("int2", "int3", "int5", "int6", "int7", *_SCHEMES), "packed"),
+}
 # The kinds that the C matmul reads. Any other is decoded in bands by its codec.
-KERNEL_KINDS = ("dense", "fp8", "nf4", "int4", "int8", *_PACKED_KINDS)
+KERNEL_KINDS = ("dense", *_CODE_TYPES)
+# In the order of `Matrix` in c/panels.h, after the codes.
+_TENSOR_NAMES = ("scales", "zeros", "offsets", "subscales", "suboffsets")
+# As in c/packed.h.
+_RUN_COLUMNS = 32
 # This is the widest instruction set's lane count. Loads from a short panel overrun it, so a full one must follow.
 _FEWEST_ROWS = 16
-# As in c/matmul.h.
+# As in c/products.h.
 _X_PADDING = 32
 
 
 def fits_in_panels(layout: WeightLayout) -> bool:
-    if layout.rows < _FEWEST_ROWS or not layout.columns or layout.columns % (32 if layout.kind in _PACKED_KINDS else 8):
+    codec, groups, run = layout.codec, layout.groups, _RUN_COLUMNS if _CODE_TYPES.get(layout.kind) == "packed" else 8
+    if layout.rows < _FEWEST_ROWS or not layout.columns or layout.columns % run:
         return False
-    return layout.groups == layout.codec.usual_groups if _is_grid(layout.kind) else layout.dtype in FLOAT_TYPES
+    if layout.kind not in _SCHEMES:
+        return layout.dtype in FLOAT_TYPES
+    if layout.dtype != codec.scale_dtype or not isinstance(groups, Groups):
+        return False
+    if isinstance(codec, NestedCodec):
+        return groups.size.bit_count() == 1 and groups.size % run == groups.offset % run == 0
+    return groups == codec.usual_groups
 
 
 class PanelMatrix:
@@ -49,8 +72,13 @@ class PanelMatrix:
         )
         codec = layout.codec
         bits = codec.bits if codec.is_quantized else 8 * layout.dtype.itemsize
-        grid = (codec.zero, codec.unit) if isinstance(codec, GridCodec) else (0.0, 0.0)
-        self._matrix = (*_arrays(self._storage), table, *shape, bits, *grid)
+        scheme = _SCHEMES.index(layout.kind) if layout.kind in _SCHEMES else -1
+        subscales = self._storage.named_tensors.get("subscales")
+        coding = (bits, scheme, int(layout.kind == "fp4"), 0 if subscales is None else subscales.shape[1])
+        zero = float(codec.zero) if isinstance(codec, GridCodec | BlockCodec) else 0.0
+        unit = codec.unit if isinstance(codec, GridCodec) else 1.0
+        # The fields of `Matrix` in c/panels.h.
+        self.fields: tuple[Argument, ...] = (*_arrays(self._storage, layout), table, *shape, *coding, zero, unit)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -59,13 +87,13 @@ class PanelMatrix:
     def write_rows(self, rows: Rows, band: Weight) -> None:
         places = torch.arange(*rows.indices(self.layout.rows)) if isinstance(rows, slice) else rows.long().contiguous()
         assert band.shape == (len(places), self.layout.columns)
-        self._launcher("write_rows", *self._matrix, places, len(places), *_arrays(band, self.layout.dtype))
+        self._launcher("write_rows", *self.fields, places, len(places), *_arrays(band, self.layout))
         if not isinstance(band, DenseWeight) and band.column_groups is not None:
             self.tensors[-1].copy_(band.column_groups)
 
     def read_rows(self, rows: Tensor) -> Tensor:
         result = self._launcher.empty((len(rows), self.layout.columns), torch.float32)
-        self._launcher("read_rows", *self._matrix, rows.int().contiguous(), len(rows), result)
+        self._launcher("read_rows", *self.fields, rows.int().contiguous(), len(rows), result)
         return result
 
     def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
@@ -73,21 +101,13 @@ class PanelMatrix:
         assert columns == self.layout.columns
         result = self._launcher.empty((tokens, self.layout.rows), torch.float32 if wide else x.dtype)
         room = self._launcher.empty((tokens, columns + _X_PADDING), torch.float32)
-        kernel = "multiply_grid" if _is_grid(self.layout.kind) and x.dtype != torch.float32 else "multiply"
-        self._launcher(kernel, *self._matrix, result, x.contiguous(), tokens, room)
+        self._launcher("multiply", *self.fields, result, x.contiguous(), tokens, room)
         return result
 
 
-def _is_grid(kind: str) -> bool:
-    return kind in GRID_KINDS.values()
-
-
-def _arrays(weight: Weight, dtype: torch.dtype | None = None) -> tuple[Argument, Argument, Argument]:
-    """Return the codes, scales and zero points, copied only if they are not contiguous or not of `dtype`."""
-    if isinstance(weight, DenseWeight):
-        return weight.values.to(dtype).contiguous(), None, None
-    codes = Codes(weight.codes.contiguous(), "packed" if weight.kind in _PACKED_KINDS else weight.kind)
-    if _is_grid(weight.kind):
-        return codes, Codes(weight.scales.contiguous(), "fp8"), None
-    zeros = None if weight.zeros is None else weight.zeros.contiguous()
-    return codes, weight.scales.to(dtype).contiguous(), zeros
+def _arrays(weight: Weight, layout: WeightLayout) -> list[Argument]:
+    """Return the codes and the other tensors, copied only if they are not contiguous or not of the layout's types."""
+    specs = layout.codec.tensors
+    own = {name: each.to(specs[name].dtype or layout.dtype).contiguous() for name, each in weight.named_tensors.items()}
+    codes = own["weight"] if isinstance(weight, DenseWeight) else Codes(own["codes"], _CODE_TYPES[weight.kind])
+    return [codes, *map(own.get, _TENSOR_NAMES)]

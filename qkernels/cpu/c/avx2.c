@@ -31,6 +31,7 @@ INLINE floats rounded_down(floats x) { return _mm256_floor_ps(x); }
 INLINE floats load_float16(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }
 INLINE ints load_shorts(const void *source) { return (ints)_mm256_cvtepu16_epi32(_mm_loadu_si128(source)); }
 INLINE ints load_bytes(const void *source) { return (ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(source)); }
+INLINE ints load_signed_bytes(const void *source) { return (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(source)); }
 INLINE void keep_in_memory(shorts *values) { __asm__("" : "+m"(*values)); }
 
 INLINE floats load_fp8(const void *source, bool is_e4m3) {

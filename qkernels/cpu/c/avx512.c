@@ -33,6 +33,7 @@ INLINE floats rounded_down(floats x) { return _mm512_roundscale_ps(x, _MM_FROUND
 INLINE floats load_float16(const void *source) { return _mm512_cvtph_ps(_mm256_loadu_si256(source)); }
 INLINE ints load_shorts(const void *source) { return (ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256(source)); }
 INLINE ints load_bytes(const void *source) { return (ints)_mm512_cvtepu8_epi32(_mm_loadu_si128(source)); }
+INLINE ints load_signed_bytes(const void *source) { return (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(source)); }
 INLINE void keep_in_memory(shorts *values) { __asm__("" : "+m"(*values)); }
 
 INLINE floats load_fp8(const void *source, bool is_e4m3) {

@@ -1,282 +1,77 @@
-// result[tokens, rows] = x[tokens, columns] @ W.T
-//
-// There are two kinds of arithmetic. Float32 is exact. With 16-bit activations, integers and NF4 take a shortcut:
-// x is rounded to 15 bits, with a scale for each block of columns, and the dot products are of int16.
+// result[tokens, rows] = x[tokens, columns] @ W.T, for every kind of weight.
 //
 // A few tokens meet the weights as they are decoded, in registers. For more, a tile is decoded into the cache once.
+//
+// A kernel that multiplies several matrices in one parallel region takes a `product_of` each, and then calls
+// `prepare_tokens` and `multiply_panels` itself. Matrices of one layout can share a prepared room.
 
-#define FEW_TOKENS 8
-#define TILE_COLUMNS 512
-#define TILE_PANELS (64 / LANES)
-#define TILE_TOKENS 540
-// 64 products of this and NF4_UNIT fit in an int32.
-#define LARGEST_INTEGER 16383.0f
-// Rows of x lie this much further apart than they must, or they would all compete for the same sets of the cache.
-#define X_PADDING 32
-#define PREFETCH_BYTES 1280
+#include "products.h"
 
-typedef struct {
-    Matrix matrix;
-    Array result, x;
-    count tokens;
-    Array room;  // float32 [tokens, columns + X_PADDING], for x in the form that the arithmetic takes
-} Multiply;
+#include "grid_matmul.h"
+#include "strips.h"
 
-typedef struct {
-    Multiply given;
-    count block;     // of columns that share a scale of x; 0 for float32
-    count x_stride;  // in bytes
-} Product;
+// Returns how many columns of x are rounded with one scale, or 0 if x stays exact.
+INLINE count block_of(const Matrix *m, Type x) {
+    if (x == FLOAT32 || m->codes.type <= FP8)
+        return 0;
+    if (m->codes.type == PACKED)
+        return has_scheme(m) ? SCHEMES[m->scheme].subgroup : 0;
+    const count block = MIN(m->shared, m->columns % 64 ? 32 : 64);
+    return block >= 32 && m->columns % 32 == 0 ? block : 0;
+}
 
-// In a token's room, its int16 are followed by one of these for each block.
-typedef struct {
-    float scale, negated_sum;
-} Block;
+static Product product_of(const Multiply *a) {
+    const Matrix *m = &a->matrix;
+    const count block = block_of(m, a->x.type);
+    const bool needs_tiles = block ? ONLY_TILES_BLOCKS && has_scheme(m) : m->codes.type > FP8 || m->shared < 32;
+    return (Product){*a, block, 4 * (m->columns + X_PADDING), needs_tiles || a->tokens > FEW_TOKENS};
+}
 
+INLINE bool takes_blocks(const Product *p) { return p->block && has_scheme(&p->given.matrix); }
+
+// Puts these rows of x in the same rows of the room. The job is a Product.
 static void prepare_tokens(const void *job, count first, count stop) {
-    const Product *p = job;
-    const count columns = p->given.matrix.columns;
-    const float unit = p->given.matrix.codes.type == NF4 ? NF4_UNIT : 1;
-    for (count token = first; token < stop; token++) {
-        char *room = p->given.room.data + token * p->x_stride;
-        if (!p->block) {
-            read_floats((float *)room, p->given.x, token * columns, columns);
-            continue;
-        }
-        Block *blocks = (Block *)(room + 2 * columns);
-        for (count column = 0; column < columns; column += p->block) {
-            float values[64];
-            read_floats(values, p->given.x, token * columns + column, p->block);
-            float largest = largest_magnitude(values, p->block) + 1e-30f;
-            ints sums = {0};
-            for (count i = 0; i < p->block; i += LANES) {
-                ints rounded = to_nearest_ints(load(values + i) * (LARGEST_INTEGER / largest));
-                store_narrow(room + 2 * (column + i), rounded, 16);
-                sums += rounded;
-            }
-            *blocks++ = (Block){largest / (LARGEST_INTEGER * unit), -sum_of(to_floats(sums))};
-        }
-    }
+    for (count token = first; token < stop; token++)
+        (takes_blocks(job) ? round_token : prepare_strip_token)(job, token);
 }
 
-INLINE void prefetch(const char *codes, count bytes) {
-    UNROLLED for (count line = 0; line < bytes; line += 64)
-        __builtin_prefetch(codes + PREFETCH_BYTES + line);
-}
+// The panels that are best multiplied together. A range should be a multiple of this.
+INLINE count panels_at_once(const Product *p) { return p->is_tiled ? TILE_PANELS : 2; }
+INLINE count panel_count_of(const Matrix *m) { return CEIL_DIV(m->rows, LANES); }
 
-// Work for one call: add to totals[panels, tokens] the products with these columns. `codes` are those of the first
-// column, and as high as a whole panel. A lone token takes two panels at once, since memory serves two streams quicker.
-typedef struct {
-    const Panel *panels;
-    const char *codes;
-    count first, stop;
-    const char *x;
-    floats *totals;
-    count second_codes;  // how many bytes further those of a second panel lie, if there is one
-} Strip;
-
-INLINE void add_float_products(Type type, int panels, int tokens, const Product *p, Strip s) {
-    const Matrix *m = &p->given.matrix;
-    const count run = type == FP8 ? m->shared : s.stop, x_stride = p->x_stride;
-    // One token alone would wait for each multiply-add before the next.
-    const int chains = tokens == 1 ? 2 : 1;
-    for (count start = s.first; start < s.stop; start += run) {
-        floats sums[FLOAT_TOKENS][2];
-        UNROLLED for (int i = 0; i < panels * tokens * chains; i++)
-            sums[i][0] = sums[i][1] = (floats){0};
-        const char *x = s.x + start * sizeof(float), *x_stop = s.x + MIN(start + run, s.stop) * sizeof(float);
-        for (; x < x_stop; x += 8 * sizeof(float), s.codes += LANES * bits_of(type))
-            UNROLLED for (int step = 0; step < 4 * panels; step++) {
-                const int pair = step / panels, panel = step % panels;
-                const char *codes = s.codes + panel * s.second_codes;
-                floats halves[2];
-                if (tokens <= 4 && pair == 0)
-                    prefetch(codes, LANES * bits_of(type));
-                decode_pair(type, codes + pair / 2 * LANES * bits_of(type) / 2, LANES, pair % 2, halves);
-                UNROLLED for (int t = 0; t < tokens; t++) {
-                    floats inputs = pair_everywhere((const float *)(x + t * x_stride) + 2 * pair);
-                    floats *own = sums[(panel + t) * chains + pair % chains];
-                    own[0] = fused(halves[0], inputs, own[0]);
-                    own[1] = fused(halves[1], inputs, own[1]);
-                }
-            }
-        UNROLLED for (int i = 0; i < panels * tokens * chains; i++) {
-            floats total = add_pairs(sums[i][0], sums[i][1]);
-            if (type == FP8)
-                total *= scales_at(m, &s.panels[i / chains % panels], group_of(m, start)) * E4M3_FACTOR;
-            s.totals[i / chains] += total;
-        }
-    }
-}
-
-INLINE void add_32_columns(Type type, int panels, int tokens, Dots *dots, Strip *s, const char *x, count x_stride) {
-    UNROLLED for (int step = 0; step < 8 * panels; step++) {
-        const int four = step / panels, panel = step % panels;
-        const char *codes = s->codes + panel * s->second_codes;
-        shorts halves[2];
-        if (type != WIDENED && four == 0)
-            prefetch(codes, 4 * LANES * bits_of(type));
-        decode_integers(type, codes + four / 2 * LANES * bits_of(type), LANES, four % 2, halves);
-        UNROLLED for (int t = 0; t < tokens; t++) {
-            const int16_t *inputs = (const int16_t *)(x + t * x_stride) + 4 * four;
-            dots[panel + t] = add_dots(dots[panel + t], halves[0], halves[1], inputs);
-        }
-    }
-    s->codes += 4 * LANES * bits_of(type);
-}
-
-INLINE void add_integer_products(Type type, int panels, int tokens, const Product *p, Strip s) {
-    const Matrix *m = &p->given.matrix;
-    const count block = p->block, x_stride = p->x_stride;
-    const bool has_zeros = type == WIDENED ? m->zeros.data != NULL : type != NF4;
-    const char *blocks = s.x + 2 * m->columns + (block == 64 ? s.first / 64 : s.first / 32) * sizeof(Block);
-    count group = s.first ? group_of(m, s.first) : 0, group_stop = (group + 1) * m->group_size - m->group_offset;
-    floats totals[INTEGER_TOKENS];
-    UNROLLED for (int i = 0; i < panels * tokens; i++)
-        totals[i] = s.totals[i];
-    for (count start = s.first; start < s.stop; start += block, blocks += sizeof(Block)) {
-        Dots dots[INTEGER_TOKENS];
-        UNROLLED for (int i = 0; i < panels * tokens; i++)
-            dots[i] = (Dots){0};
-        add_32_columns(type, panels, tokens, dots, &s, s.x + 2 * start, x_stride);
-        if (__builtin_expect(block == 64, true))
-            add_32_columns(type, panels, tokens, dots, &s, s.x + 2 * start + 64, x_stride);
-        if (start == group_stop)
-            group++, group_stop += m->group_size;
-        UNROLLED for (int panel = 0; panel < panels; panel++) {
-            floats scales = scales_at(m, &s.panels[panel], group);
-            floats zeros = has_zeros ? zeros_at(&s.panels[panel], group) : (floats){0};
-            UNROLLED for (int t = 0; t < tokens; t++) {
-                const Block *own = (const Block *)(blocks + t * x_stride);
-                floats sums = to_floats(total_of(dots[panel + t]));
-                sums = has_zeros ? fused(zeros, everywhere(own->negated_sum), sums) : sums;
-                totals[panel + t] = fused(sums, scales * own->scale, totals[panel + t]);
-            }
-        }
-    }
-    UNROLLED for (int i = 0; i < panels * tokens; i++)
-        s.totals[i] = totals[i];
-}
-
-INLINE void add_products_as(Type type, int panels, int tokens, const Product *p, Strip s) {
-    if (type <= FP8)
-        add_float_products(type, panels, tokens, p, s);
-    else
-        add_integer_products(type, panels, tokens, p, s);
-}
-
-// Each number of tokens that the registers hold at once is code of its own, so there are few.
-INLINE void add_in_registers(Type type, count tokens, const Product *p, Strip s) {
-    const int most = type == FLOAT32 ? FLOAT_TOKENS : type == WIDENED ? INTEGER_TOKENS : 4;
-    for (count taken; tokens; tokens -= taken, s.x += taken * p->x_stride, s.totals += taken)
-        if (tokens >= most)
-            add_products_as(type, 1, taken = most, p, s);
-        else if (tokens >= 2)
-            add_products_as(type, 1, taken = 2, p, s);
-        else if (type != WIDENED && s.second_codes)
-            add_products_as(type, 2, taken = 1, p, s);
-        else
-            add_products_as(type, 1, taken = 1, p, s);
-}
-
-COMPILED_ONCE void add_products(Type type, count tokens, const Product *p, Strip s) {
-    switch (type) {
-    case FLOAT16: add_in_registers(FLOAT16, tokens, p, s); break;
-    case BFLOAT16: add_in_registers(BFLOAT16, tokens, p, s); break;
-    case FP8: add_in_registers(FP8, tokens, p, s); break;
-    case NF4: add_in_registers(NF4, tokens, p, s); break;
-    case INT4: add_in_registers(INT4, tokens, p, s); break;
-    case INT8: add_in_registers(INT8, tokens, p, s); break;
-    case WIDENED: add_in_registers(WIDENED, tokens, p, s); break;
-    default: add_in_registers(FLOAT32, tokens, p, s);
-    }
-}
-
-static void write_totals(const Product *p, const Panel *panel, const floats *totals, count first_token, count tokens) {
-    for (count t = 0; t < tokens; t++) {
-        const count place = (first_token + t) * p->given.matrix.rows + panel->first_row;
-        write_floats(p->given.result, place, (const float *)&totals[t], panel->height);
-    }
-}
-
-// The tile stays in the second-level cache, and the rows of x that meet all its panels in the first. With the
-// totals it takes 266 KiB of stack, about half of the least that a thread gets from glibc or macOS.
-COMPILED_ONCE void multiply_tile_rows(const Product *p, const Panel *panels, count panel_count, count first_token,
-                                      count tokens) {
-    const Matrix *m = &p->given.matrix;
-    const count at_once = p->block ? INTEGER_TOKENS : FLOAT_TOKENS;
-    floats tile[TILE_PANELS][TILE_COLUMNS], totals[TILE_PANELS][TILE_TOKENS];
-    for (count i = 0; i < panel_count; i++)
-        memset(totals[i], 0, tokens * sizeof(floats));
-    for (count first = 0; first < m->columns; first += TILE_COLUMNS) {
-        count stop = MIN(first + TILE_COLUMNS, m->columns);
-        for (count i = 0; i < panel_count; i++)
-            if (p->block)
-                widen(m->codes.type, &panels[i], first, stop, tile[i]);
-            else
-                decode_exactly(m, &panels[i], first, stop, tile[i]);
-        for (count t = 0; t < tokens; t += at_once)
-            for (count i = 0; i < panel_count; i++) {
-                const char *x = p->given.room.data + (first_token + t) * p->x_stride;
-                Strip strip = {&panels[i], (const char *)tile[i], first, stop, x, &totals[i][t], 0};
-                add_products(p->block ? WIDENED : FLOAT32, MIN(at_once, tokens - t), p, strip);
-            }
-    }
-    for (count i = 0; i < panel_count; i++)
-        write_totals(p, &panels[i], totals[i], first_token, tokens);
-}
-
+// Writes these panels' rows of the result, for all the tokens. The job is a Product.
 static void multiply_panels(const void *job, count first, count stop) {
     const Product *p = job;
     const Matrix *m = &p->given.matrix;
     const count tokens = p->given.tokens;
-    if (first == 0 && m->rows % LANES) {
-        const Panel short_panel = panel_at(m, first++);
-        multiply_tile_rows(p, &short_panel, 1, 0, tokens);
-    }
-    const count pairs = tokens == 1 ? (stop - first) / 2 : 0, apart = stop - first - pairs;
-    for (count i = 0; i < apart; i++) {
-        const Panel panels[2] = {panel_at(m, first + i), panel_at(m, first + i + (i < pairs ? apart : 0))};
-        floats totals[FEW_TOKENS];
-        memset(totals, 0, MAX(tokens, 2) * sizeof(floats));
-        const char *codes = panels[0].codes;
-        Strip strip = {panels, codes, 0, m->columns, p->given.room.data, totals, panels[1].codes - codes};
-        add_products(m->codes.type, tokens, p, strip);
-        write_totals(p, &panels[0], totals, 0, tokens);
-        if (i < pairs)
-            write_totals(p, &panels[1], totals + 1, 0, 1);
-    }
-}
-
-typedef void TileWork(const Product *p, const Panel *panels, count panel_count, count first_token, count tokens);
-
-COMPILED_ONCE void for_each_tile(TileWork *work, const Product *p, count first, count stop) {
-    const count all_panels = CEIL_DIV(p->given.matrix.rows, LANES), tokens = p->given.tokens;
+    if (!tokens || first >= stop)
+        return;
+    // Only a tile takes the short panel.
+    const count tiled_stop = p->is_tiled ? stop : first + (first == 0 && m->rows % LANES);
     const count at_once = CEIL_DIV(tokens, CEIL_DIV(tokens, TILE_TOKENS));
-    for (count tile = first; tile < stop; tile++) {
+    for (count start = first; start < tiled_stop; start += TILE_PANELS) {
         Panel panels[TILE_PANELS];
-        count panel_count = MIN(TILE_PANELS, all_panels - tile * TILE_PANELS);
+        const count panel_count = MIN(TILE_PANELS, tiled_stop - start);
         for (count i = 0; i < panel_count; i++)
-            panels[i] = panel_at(&p->given.matrix, tile * TILE_PANELS + i);
+            panels[i] = panel_at(m, start + i);
         for (count token = 0; token < tokens; token += at_once)
-            work(p, panels, panel_count, token, MIN(at_once, tokens - token));
+            (takes_blocks(p) ? multiply_block_tile_rows
+                             : multiply_strip_tile_rows)(p, panels, panel_count, token, MIN(at_once, tokens - token));
     }
+    (takes_blocks(p) ? multiply_block_panels : multiply_strip_panels)(p, tiled_stop, stop);
 }
 
-static void multiply_tiles(const void *job, count first, count stop) {
-    for_each_tile(multiply_tile_rows, job, first, stop);
+static void multiply_panel_sets(const void *job, count first, count stop) {
+    const Product *p = job;
+    const count size = panels_at_once(p);
+    multiply_panels(p, first * size, MIN(stop * size, panel_count_of(&p->given.matrix)));
 }
 
 KERNEL(multiply, Multiply) {
-    if (!a->tokens)
-        return;
     const Matrix *m = &a->matrix;
-    const bool rounds = m->codes.type >= NF4 && m->codes.type <= INT8 && a->x.type != FLOAT32 && m->shared >= 32;
-    const Product product = {*a, rounds ? MIN(m->shared, 64) : 0, 4 * (m->columns + X_PADDING)};
-    const count panels = CEIL_DIV(m->rows, LANES), panel_bytes = LANES * m->columns * m->bits / 8;
+    const Product product = product_of(a);
+    const count panel_bytes = LANES * m->columns * m->bits / 8;
+    const count sets = CEIL_DIV(panel_count_of(m), panels_at_once(&product));
     share_out(prepare_tokens, &product, a->tokens, 32768 / m->columns);
-    if (a->tokens <= FEW_TOKENS && (rounds || (m->codes.type <= FP8 && m->shared >= 32)))
-        share_out(multiply_panels, &product, panels, 2 * CEIL_DIV(16384, panel_bytes));
-    else
-        share_out(multiply_tiles, &product, CEIL_DIV(panels, TILE_PANELS), 1);
+    share_out(multiply_panel_sets, &product, sets, product.is_tiled ? 1 : CEIL_DIV(16384, panel_bytes));
 }

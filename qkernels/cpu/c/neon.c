@@ -35,6 +35,12 @@ INLINE ints load_bytes(const void *source) {
     return (ints)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word))));
 }
 
+INLINE ints load_signed_bytes(const void *source) {
+    uint32_t word;
+    memcpy(&word, source, sizeof word);
+    return (ints)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(word))));
+}
+
 INLINE floats load_fp8(const void *source, bool is_e4m3) {
     few_shorts codes = (few_shorts)vmovn_s32((int32x4_t)load_bytes(source)) << 8;
     return (floats)vcvt_f32_f16((float16x4_t)(is_e4m3 ? E4M3_AS_FLOAT16(codes) : codes));

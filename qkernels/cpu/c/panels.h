@@ -6,31 +6,43 @@
 // memory, and their spare lanes are ignored.
 //
 // In a unit, FP8 has its columns in the order 0, 2, 1, 3, and byte j of 4-bit codes holds columns j (low) and 4 + j.
-// packed.h has the order of grids and of the other widths of integers.
+// packed.h has the order of the other widths of integers, and of the kinds in blocks.h.
 
 typedef struct {
-    Array codes, scales, zeros, column_groups;
+    Array codes, scales, zeros, offsets, subscales, suboffsets, column_groups;
     count rows, columns;
     count group_size, group_offset;  // column c is in group (c + offset) / size, unless there is a table
     count groups;
     count shared;  // every aligned run of this many columns has one scale
     count bits;
-    double zero, unit;  // of a grid, as in grid.py
+    count scheme;          // in blocks.h, or -1
+    count is_fp4;          // FP4 has NF4's type, and other levels
+    count subscale_width;  // the bytes in a row of subscales
+    double zero, unit;     // of a scheme, as its codec has them
 } Matrix;
 
 typedef struct {
-    const char *codes, *scales, *zeros;
+    const char *codes, *scales, *zeros, *offsets, *subscales, *suboffsets;
     count first_row, height;
 } Panel;
 
 INLINE count unit_bytes(Type type) { return type == FLOAT32 || type == WIDENED ? 8 : 4; }
 INLINE count panel_of_row(const Matrix *m, count row) { return (row + in_whole_vectors(m->rows) - m->rows) / LANES; }
 
-INLINE Panel panel_at(const Matrix *m, count index) {
-    count stop = (index + 1) * LANES - (in_whole_vectors(m->rows) - m->rows), row = MAX(stop - LANES, 0);
-    const char *codes = m->codes.data + row * m->columns * m->bits / 8;
-    const char *scales = m->scales.data ? element(m->scales, row * m->groups) : NULL;
-    return (Panel){codes, scales, m->zeros.data ? m->zeros.data + row * m->groups : NULL, row, stop - row};
+INLINE const char *element_if_any(Array array, count index) { return array.data ? element(array, index) : NULL; }
+
+static Panel panel_at(const Matrix *m, count index) {
+    const count stop = (index + 1) * LANES - (in_whole_vectors(m->rows) - m->rows), row = MAX(stop - LANES, 0);
+    return (Panel){
+        m->codes.data + row * m->columns * m->bits / 8,
+        element_if_any(m->scales, row * m->groups),
+        element_if_any(m->zeros, row * m->groups),
+        element_if_any(m->offsets, row * m->groups),
+        element_if_any(m->subscales, row * m->subscale_width),
+        element_if_any(m->suboffsets, row * m->subscale_width),
+        row,
+        stop - row,
+    };
 }
 
 INLINE const char *codes_at(Type type, const Panel *panel, count column) {
@@ -65,34 +77,52 @@ INLINE void decode_pair(Type type, const char *codes, count height, int pair, fl
         halves[half] = load_as(type, unit + half * LANES * bits_of(type) / 8);
 }
 
-// NF4's levels times this, as int16: their low and their high bytes.
+// The levels of NF4 or FP4, and the low and the high bytes of the int16 that are `unit` times those.
+typedef struct {
+    const float *levels;
+    float unit;
+    uint8_t low[16], high[16];
+} Table;
+
 #define NF4_UNIT 2048.0f
 #define NF4_INTEGERS(f) f(-2048), f(-1426), f(-1075), f(-809), f(-583), f(-378), f(-186), f(0), \
                         f(163), f(330), f(504), f(692), f(903), f(1152), f(1481), f(2048)
+// These are exact.
+#define FP4_UNIT 192.0f
+#define FP4_INTEGERS(f) f(0), f(1), f(128), f(192), f(64), f(96), f(32), f(48), \
+                        f(0), f(-1), f(-128), f(-192), f(-64), f(-96), f(-32), f(-48)
+#define FP4_LEVEL(integer) (integer) / FP4_UNIT
 #define LOW_BYTE(level) (uint8_t)(level)
 #define HIGH_BYTE(level) (uint8_t)((uint16_t)(level) >> 8)
-static const uint8_t NF4_LOW_BYTES[16] = {NF4_INTEGERS(LOW_BYTE)}, NF4_HIGH_BYTES[16] = {NF4_INTEGERS(HIGH_BYTE)};
+static const float FP4_LEVELS[16] = {FP4_INTEGERS(FP4_LEVEL)};
+static const Table TABLES[2] = {
+    {NF4_LEVELS, NF4_UNIT, {NF4_INTEGERS(LOW_BYTE)}, {NF4_INTEGERS(HIGH_BYTE)}},
+    {FP4_LEVELS, FP4_UNIT, {FP4_INTEGERS(LOW_BYTE)}, {FP4_INTEGERS(HIGH_BYTE)}},
+};
+
+INLINE const Table *table_of(const Matrix *m) { return &TABLES[m->is_fp4]; }
 
 // The first (0) or the second (1) four of eight columns of integers or NF4, as the two halves of `join_bytes`.
-INLINE void decode_integers(Type type, const char *codes, count height, int four, shorts halves[2]) {
+INLINE void decode_integers(Type type, const Table *table, const char *codes, count height, int four,
+                            shorts halves[2]) {
     const char *unit = bits_of(type) == 4 ? codes : codes + four * height * unit_bytes(type);
     bytes low = (bytes)load(unit), high = {0};
     if (bits_of(type) == 4)
         low = (bytes)((shorts)low >> (4 * four)) & 0xF;
     if (type == NF4) {
-        high = look_up_bytes(NF4_HIGH_BYTES, low);
-        low = look_up_bytes(NF4_LOW_BYTES, low);
+        high = look_up_bytes(table->high, low);
+        low = look_up_bytes(table->low, low);
     }
     UNROLLED for (int half = 0; half < 2; half++)
         halves[half] = type == WIDENED ? (shorts)load(unit + half * sizeof(floats)) : join_bytes(low, high, half);
 }
 
 // One column of integers or NF4 as floats, unscaled.
-INLINE floats decode_column(Type type, const char *codes, count height, int column) {
+INLINE floats decode_column(Type type, const Table *table, const char *codes, count height, int column) {
     if (type == INT8)
         return to_floats(((ints)load(codes + column / 4 * height * 4) >> (column % 4 * 8)) & 0xFF);
     ints indices = ((ints)load(codes) >> (column % 4 * 8 + column / 4 * 4)) & 0xF;
-    return type == NF4 ? look_up_floats(NF4_LEVELS, indices) : to_floats(indices);
+    return type == NF4 ? look_up_floats(table->levels, indices) : to_floats(indices);
 }
 
 INLINE void decode_exactly_as(Type type, const Matrix *m, const Panel *panel, count first, count stop, floats *tile) {
@@ -115,7 +145,7 @@ INLINE void decode_exactly_as(Type type, const Matrix *m, const Panel *panel, co
                 scales = scales_at(m, panel, group) * (type == FP8 ? E4M3_FACTOR : 1);
                 zeros = type >= INT4 ? zeros_at(panel, group) : zeros;
             }
-            values[i] = type == FP8 ? scales : (decode_column(type, codes, height, i) - zeros) * scales;
+            values[i] = type == FP8 ? scales : (decode_column(type, table_of(m), codes, height, i) - zeros) * scales;
         }
         UNROLLED for (int i = 0; i < step; i++) {
             floats own = pairs_of(values[i / 2 * 2], values[i / 2 * 2 + 1], i % 2);
@@ -125,6 +155,7 @@ INLINE void decode_exactly_as(Type type, const Matrix *m, const Panel *panel, co
 }
 
 static void decode_packed_exactly(const Matrix *m, const Panel *panel, count first, count stop, floats *tile);
+static void decode_blocks_exactly(const Matrix *m, const Panel *panel, count first, count stop, floats *tile);
 
 // These columns as a whole panel of float32, equal to the reference's values.
 static void decode_exactly(const Matrix *m, const Panel *panel, count first, count stop, floats *tile) {
@@ -132,7 +163,7 @@ static void decode_exactly(const Matrix *m, const Panel *panel, count first, cou
     case NF4: decode_exactly_as(NF4, m, panel, first, stop, tile); break;
     case INT4: decode_exactly_as(INT4, m, panel, first, stop, tile); break;
     case INT8: decode_exactly_as(INT8, m, panel, first, stop, tile); break;
-    case PACKED: decode_packed_exactly(m, panel, first, stop, tile); break;
+    case PACKED: (m->zeros.data ? decode_packed_exactly : decode_blocks_exactly)(m, panel, first, stop, tile); break;
     case FP8: decode_exactly_as(FP8, m, panel, first, stop, tile); break;
     case FLOAT16: decode_exactly_as(FLOAT16, m, panel, first, stop, tile); break;
     case BFLOAT16: decode_exactly_as(BFLOAT16, m, panel, first, stop, tile); break;
@@ -141,16 +172,17 @@ static void decode_exactly(const Matrix *m, const Panel *panel, count first, cou
 }
 
 // These columns as a whole panel of int16, unscaled.
-static void widen(Type type, const Panel *panel, count first, count stop, floats *tile) {
+static void widen(const Matrix *m, const Panel *panel, count first, count stop, floats *restrict tile) {
+    const Type type = m->codes.type;
     for (count column = first; column < stop; column += 8)
         UNROLLED for (int four = 0; four < 2; four++, tile += 2) {
             shorts halves[2];
             if (type == NF4)
-                decode_integers(NF4, codes_at(NF4, panel, column), panel->height, four, halves);
+                decode_integers(NF4, table_of(m), codes_at(NF4, panel, column), panel->height, four, halves);
             else if (type == INT4)
-                decode_integers(INT4, codes_at(INT4, panel, column), panel->height, four, halves);
+                decode_integers(INT4, NULL, codes_at(INT4, panel, column), panel->height, four, halves);
             else
-                decode_integers(INT8, codes_at(INT8, panel, column), panel->height, four, halves);
+                decode_integers(INT8, NULL, codes_at(INT8, panel, column), panel->height, four, halves);
             tile[0] = (floats)halves[0], tile[1] = (floats)halves[1];
         }
 }

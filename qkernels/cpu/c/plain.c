@@ -4,6 +4,7 @@
 // Few processors need this one, and unrolled it would take most of the time of an install.
 #undef UNROLLED
 #define UNROLLED ROLLED
+#define ONLY_TILES_BLOCKS true
 
 #define VARIANT(name) name##_plain
 #define LANES 4
@@ -33,6 +34,7 @@ INLINE floats rounded_down(floats x) { return __builtin_convertvector(__builtin_
 
 INLINE ints load_shorts(const void *source) { EACH(ints, LANES, ((const uint16_t *)source)[i]); }
 INLINE ints load_bytes(const void *source) { EACH(ints, LANES, ((const uint8_t *)source)[i]); }
+INLINE ints load_signed_bytes(const void *source) { EACH(ints, LANES, ((const int8_t *)source)[i]); }
 INLINE void keep_in_memory(shorts *values) { (void)values; }
 
 INLINE floats from_float16(ints bits) {
@@ -49,7 +51,9 @@ INLINE floats load_fp8(const void *source, bool is_e4m3) {
     return from_float16(is_e4m3 ? E4M3_AS_FLOAT16(codes) : codes);
 }
 
-INLINE bytes look_up_bytes(const uint8_t table[16], bytes indices) { EACH(bytes, 4 * LANES, table[indices[i]]); }
+// Inlined, its sixteen loads would be most of the code.
+COMPILED_ONCE bytes each_looked_up(const uint8_t *table, bytes indices) { EACH(bytes, 4 * LANES, table[indices[i]]); }
+INLINE bytes look_up_bytes(const uint8_t table[16], bytes indices) { return each_looked_up(table, indices); }
 INLINE floats look_up_floats(const float table[16], ints indices) { EACH(floats, LANES, table[indices[i]]); }
 
 // The halves are each row's even and odd columns.

@@ -1,10 +1,12 @@
 // Writing rows of a weight into its panels, and reading them back as float32.
 
+#include "blocks.h"
+
 typedef struct {
     Matrix matrix;
     Array rows;  // int64
     count row_count;
-    Array codes, scales, zeros;  // row-major, as `QuantizedWeight` has them
+    Array codes, scales, zeros, offsets, subscales, suboffsets;  // row-major, as `QuantizedWeight` has them
 } WriteRows;
 
 INLINE uint32_t reordered(Type type, uint32_t unit) {
@@ -24,6 +26,18 @@ INLINE void spread(Type type, const char *panel, count place, count height, cons
         memcpy(&unit, row + i * size, size);
         unit = size == 4 ? reordered(type, unit) : unit;
         memcpy((char *)panel + (i * height + place) * size, &unit, size);
+    }
+}
+
+// One row of a tensor other than the codes, if the kind has it.
+static void spread_elements(const char *panel, count place, count height, Array source, count row, count width) {
+    if (!panel)
+        return;
+    const char *own = element(source, row * width);
+    switch (bits_of(source.type)) {
+    case 32: spread(FLOAT32, panel, place, height, own, width, 4); break;
+    case 16: spread(FLOAT16, panel, place, height, own, width, 2); break;
+    default: spread(INT8, panel, place, height, own, width, 1);
     }
 }
 
@@ -68,21 +82,18 @@ static void write_some_rows(const void *job, count first, count stop) {
         const char *codes = a->codes.data + i * row_bytes;
         if (type == PACKED) {
             if ((i - first) % LANES == 0)
-                write_packed_rows(m, rows + i, MIN(LANES, stop - i), codes);
+                write_packed_rows(m, packing_of(m), rows + i, MIN(LANES, stop - i), codes);
         } else if (type == FLOAT32)
             spread(FLOAT32, p.codes, place, p.height, codes, row_bytes / 8, 8);
         else if (row_bytes >= 4 * LANES && fills_panel(&p, rows + i, stop - i))
             transpose(type, p.codes, codes, row_bytes / 4), transposed = i + LANES;
         else if (i >= transposed)
             spread(type, p.codes, place, p.height, codes, row_bytes / 4, 4);
-        if (p.scales && m->scales.type == FLOAT32)
-            spread(FLOAT32, p.scales, place, p.height, element(a->scales, i * m->groups), m->groups, 4);
-        else if (p.scales && m->scales.type == FP8)
-            spread(INT8, p.scales, place, p.height, element(a->scales, i * m->groups), m->groups, 1);
-        else if (p.scales)
-            spread(FLOAT16, p.scales, place, p.height, element(a->scales, i * m->groups), m->groups, 2);
-        if (p.zeros)
-            spread(INT8, p.zeros, place, p.height, a->zeros.data + i * m->groups, m->groups, 1);
+        spread_elements(p.scales, place, p.height, a->scales, i, m->groups);
+        spread_elements(p.zeros, place, p.height, a->zeros, i, m->groups);
+        spread_elements(p.offsets, place, p.height, a->offsets, i, m->groups);
+        spread_elements(p.subscales, place, p.height, a->subscales, i, m->subscale_width);
+        spread_elements(p.suboffsets, place, p.height, a->suboffsets, i, m->subscale_width);
     }
 }
 

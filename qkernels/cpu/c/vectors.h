@@ -6,6 +6,7 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
 typedef int16_t few_shorts __attribute__((vector_size(2 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 typedef int64_t longs __attribute__((vector_size(4 * LANES)));
@@ -26,11 +27,12 @@ INLINE floats smaller(floats a, floats b);
 // For x from 0 to 2^31.
 INLINE floats rounded_down(floats x);
 // LANES values: float16; e4m3 as value / 256, which is what its bits mean in a float16; e5m2, which is a float16's
-// high byte; and unsigned integers.
+// high byte; and integers, which are unsigned unless the name says otherwise.
 INLINE floats load_float16(const void *source);
 INLINE floats load_fp8(const void *source, bool is_e4m3);
 INLINE ints load_shorts(const void *source);
 INLINE ints load_bytes(const void *source);
+INLINE ints load_signed_bytes(const void *source);
 // For a vector that will be read in halves. Some processors convert them quicker from memory.
 INLINE void keep_in_memory(shorts *values);
 // Each index is below 16.

@@ -16,11 +16,13 @@
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepu8_epi32
+#undef _mm512_cvtepi8_epi32
 #undef _mm512_shuffle_ps
 #undef _mm512_dpwssd_epi32
 #define _mm512_cvtph_ps(a) BY_LANE(float, LANE(_Float16, a, i))
 #define _mm512_cvtepu16_epi32(a) BY_LANE(int32_t, LANE(uint16_t, a, i))
 #define _mm512_cvtepu8_epi32(a) BY_LANE(int32_t, LANE(uint8_t, a, i))
+#define _mm512_cvtepi8_epi32(a) BY_LANE(int32_t, LANE(int8_t, a, i))
 #define _mm512_shuffle_ps(a, b, picks) BY_LANE(float, (i % 4 < 2 ? a : b)[i / 4 * 4 + ((picks) >> i % 4 * 2 & 3)])
 #define PRODUCT(a, b, index) LANE(int16_t, a, index) * LANE(int16_t, b, index)
 #define _mm512_dpwssd_epi32(sums, a, b)                                                                                \
