@@ -18,6 +18,8 @@ _RUN_TOKENS = 64
 
 def delta_rule(projected: Tensor, rates: Tensor, rule: DeltaRule, state: RecurrentState, batch: StateBatch) -> Tensor:
     result = projected.new_empty(len(projected), rule.shape.value_heads * rule.shape.value_dim)
+    if not result.numel():
+        return result
     targets = batch.targets.tolist()
     for (start, stop), source in zip(
         itertools.pairwise(batch.query_starts.tolist()), batch.sources.tolist(), strict=True

@@ -17,6 +17,8 @@ def latent_attention(
         return rotated(torch.cat([heads[..., 0::2], heads[..., 1::2]], dim=2) if layer.interleaved else heads, rotation)
 
     is_spread, (heads, _, latent_dim) = cache.kind in CACHE_WIDTHS, layer.expansion.shape
+    if not heads:
+        return queries.new_empty(len(queries), 0, layer.expansion.shape[1] - layer.plain_dim)
     new_latents, new_keys = compressed.float()[:, None].tensor_split([latent_dim], dim=2)
     new = turned(new_keys), layer.norm.apply(new_latents)
     store(cache, batch.slots, *(spread(each) if is_spread else each.to(cache.dtype) for each in new))

@@ -1,14 +1,17 @@
-"""The calls of c/rotate_and_cache.h and c/attention.h. Their arguments are the fields of their structs, in order."""
+"""The calls of c/rotate_and_cache.h, c/attention.h and c/latent.h, with the fields of their structs in order."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ..backend import Norm, Rotation
+from ..backend import HeadPlaces, Norm, Rotation
 from ..cache import CACHE_WIDTHS, AttentionShape, KVCache, PagedBatch
+from ..latent import LatentAttention
 from .graph import KernelLauncher
 from .library import Argument, Codes
+
+_NO_NORMS = (None, None, 0.0, 0.0)
 
 
 def rotate_and_cache(
@@ -18,38 +21,87 @@ def rotate_and_cache(
     rotation: Rotation,
     cache: KVCache,
     slots: Tensor,
+    places: HeadPlaces,
 ) -> Tensor:
     tokens, all_heads, head_dim = qkv.shape
-    heads = all_heads - 2 * cache.keys.shape[1]
-    queries = launcher.empty((tokens, heads, head_dim), cache.dtype)
-    weights = (norms[0].weight, norms[1].weight, float(norms[0].eps)) if norms else (None, None, 0.0)
-    turning = (rotation.cos, rotation.sin, rotation.cos.shape[1])
-    launcher("rotate_and_cache", queries, qkv, tokens, heads, *weights, *turning, *_fields_of(cache, head_dim), slots)
+    queries = launcher.empty((tokens, places.queries, head_dim), cache.dtype)
+    firsts = (-1, -1) if places.first_key is None else (places.first_key, places.first_value)
+    value_eps = -1.0 if places.value_eps is None else float(places.value_eps)
+    norm_fields = (norms[0].weight, norms[1].weight, float(norms[0].eps), float(norms[1].eps)) if norms else _NO_NORMS
+    launcher(
+        "rotate_and_cache",
+        *(queries, qkv, tokens, all_heads, places.queries, places.query_step, *firsts, value_eps, *norm_fields),
+        *(*_rotation_fields(rotation), *_cache_fields(cache, head_dim, head_dim), slots),
+    )
     return queries
 
 
 def attend(
-    launcher: KernelLauncher, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape
+    launcher: KernelLauncher,
+    queries: Tensor,
+    cache: KVCache,
+    batch: PagedBatch,
+    shape: AttentionShape,
+    sinks: Tensor | None,
+    latent_dim: int = 0,
 ) -> Tensor:
-    (_, heads, head_dim), result = queries.shape, launcher.empty(queries.shape, queries.dtype)
+    """With a `latent_dim`, the values are that wide, and that many last features of a query are multiplied by them."""
+    tokens, heads, query_dim = queries.shape
+    value_dim = latent_dim or query_dim
+    result = launcher.empty((tokens, heads, value_dim), queries.dtype)
     arguments = (
         *(result, queries, heads, shape.group_size, shape.head_offset, shape.window or 0),
-        *(float(shape.scale), float(shape.soft_cap or 0), *_fields_of(cache, head_dim)),
+        *(float(shape.scale), float(shape.soft_cap or 0), sinks, latent_dim > 0),
+        *_cache_fields(cache, query_dim - latent_dim, value_dim),
         *(batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts),
     )
     if decoding := batch.decode_count:
         # Each thread gets an equal number of tasks, unless there are plenty.
         tasks, threads = decoding * cache.keys.shape[1], launcher.threads
         parts = threads // math.gcd(tasks, threads) if tasks < 4 * threads else 1
-        partial = launcher.empty((decoding, heads, parts, head_dim + 2), torch.float32) if parts > 1 else None
+        partial = launcher.empty((decoding, heads, parts, value_dim + 2), torch.float32) if parts > 1 else None
         launcher("attend", *arguments, 0, decoding, 1, parts, partial)
     if prefilling := len(batch.context_lengths) - decoding:
         launcher("attend", *arguments, decoding, prefilling, batch.longest_query, 1, None)
     return result
 
 
-def _fields_of(cache: KVCache, head_dim: int) -> tuple[Argument, ...]:
+def latent_attention(
+    launcher: KernelLauncher,
+    queries: Tensor,
+    compressed: Tensor,
+    layer: LatentAttention,
+    rotation: Rotation,
+    cache: KVCache,
+    batch: PagedBatch,
+) -> Tensor:
+    (tokens, width), (heads, rows, latent_dim) = compressed.shape, layer.expansion.shape
+    result = launcher.empty((tokens, heads, rows - layer.plain_dim), queries.dtype)
+    if not result.numel():
+        return result
+    fields = (
+        *(tokens, heads, layer.expansion, layer.plain_dim, rows - layer.plain_dim, layer.interleaved),
+        *(*_rotation_fields(rotation), *_cache_fields(cache, width - latent_dim, latent_dim)),
+    )
+    # The rows, and whatever lies between them.
+    span = compressed.as_strided([(tokens - 1) * compressed.stride(0) + width], [1])
+    launcher(
+        "store_latents", *fields, span, compressed.stride(0), layer.norm.weight, float(layer.norm.eps), batch.slots
+    )
+    absorbed = launcher.empty((tokens, heads, width), torch.float32)
+    launcher("absorb_queries", *fields, absorbed, queries)
+    means = attend(launcher, absorbed, cache, batch, AttentionShape(heads, 0, layer.scale, None), None, latent_dim)
+    launcher("expand_latents", *fields, result, means)
+    return result
+
+
+def _rotation_fields(rotation: Rotation) -> tuple[Argument, ...]:
+    return rotation.cos, rotation.sin, rotation.cos.shape[1], rotation.query_scales
+
+
+def _cache_fields(cache: KVCache, key_dim: int, value_dim: int) -> tuple[Argument, ...]:
     key_bits, value_bits = CACHE_WIDTHS.get(cache.kind, (0, 0))
     is_fp8 = cache.kind in ("fp8", "fp8_e5m2")
     keys, values = (Codes(each, cache.kind) if is_fp8 else each for each in (cache.keys, cache.values))
-    return keys, cache.key_scales, key_bits, values, cache.value_scales, value_bits, cache.keys.shape[1], head_dim
+    sides = (keys, cache.key_scales, key_bits, key_dim, values, cache.value_scales, value_bits, value_dim)
+    return *sides, cache.keys.shape[1]

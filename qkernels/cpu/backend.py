@@ -6,24 +6,27 @@ import torch
 from torch import Tensor
 
 from ..arena import Memory
-from ..backend import REPLAYED_SIZES, SCRATCH_BYTES, Activation, Norm, Rotation, Step
+from ..backend import REPLAYED_SIZES, SCRATCH_BYTES, Activation, ClampedSwiglu, HeadPlaces, Norm, Rotation, Step
 from ..banded_matrix import BandedMatrix
 from ..cache import AttentionShape, KVCache, PagedBatch
+from ..delta import LENGTH_EPS, DeltaRule, RecurrentState, StateBatch
+from ..experts import ExpertBias, Routes, SigmoidRouter
 from ..hadamard import HADAMARD_BLOCK, InputTransform
+from ..latent import LatentAttention
 from ..matrix import Matrix
 from ..reference import TorchBackend
 from ..weights import WeightLayout
-from .attention import attend, rotate_and_cache
+from .attention import attend, latent_attention, rotate_and_cache
 from .graph import KernelLauncher
 from .library import Argument, Library
 from .panel_matrix import KERNEL_KINDS, PanelMatrix, fits_in_panels
 
-# In the order of the enum in c/elementwise.h.
+# In the order of the enum in c/elementwise.h, where the clamped SwiGLU follows them.
 _ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh")
 
 
 class CpuBackend(TorchBackend):
-    """The `cpu` backend. It inherits expert routing and sampling from the reference."""
+    """The `cpu` backend. It inherits sampling from the reference."""
 
     def __init__(self, library: Library | None = None) -> None:
         self._launcher = KernelLauncher(library or Library())
@@ -61,19 +64,84 @@ class CpuBackend(TorchBackend):
         return result
 
     def rotate_and_cache(
-        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotation: Rotation, cache: KVCache, slots: Tensor
+        self,
+        qkv: Tensor,
+        norms: tuple[Norm, Norm] | None,
+        rotation: Rotation,
+        cache: KVCache,
+        slots: Tensor,
+        places: HeadPlaces | None = None,
     ) -> Tensor:
-        return rotate_and_cache(self._launcher, qkv, norms, rotation, cache, slots)
+        places = places or HeadPlaces.usual(qkv, cache)
+        return rotate_and_cache(self._launcher, qkv, norms, rotation, cache, slots, places)
 
-    def attend(self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape) -> Tensor:
-        return attend(self._launcher, queries, cache, batch, shape)
+    def attend(
+        self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape, sinks: Tensor | None = None
+    ) -> Tensor:
+        return attend(self._launcher, queries, cache, batch, shape, sinks)
 
-    def gate(self, gate_up: Tensor, activation: Activation, then: InputTransform | None = None) -> Tensor:
+    def latent_attention(
+        self,
+        queries: Tensor,
+        compressed: Tensor,
+        layer: LatentAttention,
+        rotation: Rotation,
+        cache: KVCache,
+        batch: PagedBatch,
+    ) -> Tensor:
+        return latent_attention(self._launcher, queries, compressed, layer, rotation, cache, batch)
+
+    def delta_rule(
+        self, projected: Tensor, rates: Tensor, rule: DeltaRule, state: RecurrentState, batch: StateBatch
+    ) -> Tensor:
+        result = self._launcher.empty((len(projected), rule.shape.value_heads * rule.shape.value_dim), projected.dtype)
+        self._launcher(
+            "delta_rule",
+            *(result, projected, rates, *rule.shape, rule.by_key_head, rule.convolution, rule.log_decays),
+            *(rule.decay_biases, rule.norm.weight, float(rule.norm.eps), LENGTH_EPS, *state.tensors),
+            *(batch.query_starts, batch.sources, batch.targets, len(batch.sources)),
+        )
+        return result
+
+    def gate(
+        self,
+        gate_up: Tensor,
+        activation: Activation,
+        then: InputTransform | None = None,
+        bias: ExpertBias | None = None,
+    ) -> Tensor:
         shape = len(gate_up), gate_up.shape[1] // 2
         result = self._launcher.empty((len(gate_up), then.width) if then else shape, gate_up.dtype)
-        fields = _transform_fields(then, *shape)
-        self._launcher("gate", result, gate_up, *shape, _ACTIVATIONS.index(activation), *fields)
+        biases = (bias.values, bias.experts) if bias else (None, None)
+        fields = (*_activation_fields(activation), *biases, *_transform_fields(then, *shape))
+        self._launcher("gate", result, gate_up, *shape, *fields)
         return result
+
+    def preferences(self, scores: Tensor, router: SigmoidRouter) -> Tensor:
+        result = self._launcher.empty(scores.shape, torch.float32)
+        self._launcher("preferences", result, scores, *scores.shape, router.bias, router.groups, router.kept_groups)
+        return result
+
+    def route(self, scores: Tensor, active: int) -> Routes:
+        shapes = (len(scores), active), scores.shape, scores.shape[1:]
+        chosen, choices, counts = (self._launcher.empty(shape, torch.int32) for shape in shapes)
+        self._launcher("route", chosen, choices, counts, scores, *scores.shape, active)
+        return Routes(chosen, choices, counts)
+
+    def combine(
+        self,
+        results: Tensor,
+        scores: Tensor,
+        routes: Routes,
+        normalized: bool,
+        sigmoid: bool = False,
+        scales: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        total = self._launcher.empty((len(scores), results.shape[1]), results.dtype)
+        sizes = (*scores.shape, routes.chosen.shape[1], results.shape[1])
+        self._launcher("combine", total, results, scores, routes.chosen, *sizes, normalized, sigmoid, scales, bias)
+        return total
 
     @property
     def mailbox_bytes(self) -> int:
@@ -86,6 +154,12 @@ class CpuBackend(TorchBackend):
         result = self._launcher.empty(partial.shape, torch.float32)
         self._launcher("all_reduce", result, partial.contiguous(), partial.numel(), mailboxes, rank, ranks)
         return result
+
+
+def _activation_fields(activation: Activation) -> tuple[Argument, ...]:
+    if isinstance(activation, ClampedSwiglu):
+        return len(_ACTIVATIONS), float(activation.alpha), float(activation.limit)
+    return _ACTIVATIONS.index(activation), 0.0, 0.0
 
 
 def _transform_fields(transform: InputTransform | None, tokens: int, columns: int) -> tuple[Argument, ...]:

@@ -64,6 +64,12 @@ def cpu_backend(libraries):
     return CpuBackend()
 
 
+@pytest.fixture
+def six_threads(monkeypatch):
+    """A cpu backend that is made after this splits each decoding sequence."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
+
+
 @pytest.fixture(params=list(TOLERANCES), ids=str)
 def dtype(request):
     if request.param == torch.bfloat16 and DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):

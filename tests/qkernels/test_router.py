@@ -2,10 +2,12 @@ import pytest
 import torch
 
 from tests.models import relative_error
-from tests.qkernels.conftest import TOLERANCES
+from tests.qkernels.conftest import EMULATED, NATIVE, TOLERANCES
 from tests.ranks import DEVICE
 
-pytestmark = pytest.mark.parametrize("backend", ["torch", "triton", "triton-as-sm86"], indirect=True)
+pytestmark = pytest.mark.parametrize(
+    "backend", ["torch", "triton", "triton-as-sm86", *NATIVE, *EMULATED], indirect=True
+)
 
 
 def assert_routes_lead_to(routes, expected):

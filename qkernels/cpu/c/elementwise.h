@@ -23,14 +23,32 @@ static void write_transformed(Array result, const Transform *t, count token, cou
     write_floats(result, token * t->width + column, x, length);
 }
 
-// x is whole vectors, filled up with zeros.
-static void normalize(float *x, const float *weights, count width, float eps) {
+INLINE float *floats_of(Array array) { return (float *)array.data; }
+INLINE int32_t *ints_of(Array array) { return (int32_t *)array.data; }
+
+// In these, x is whole vectors, filled up with zeros.
+INLINE void scale_floats(float *x, count length, float factor) {
+    for (count i = 0; i < length; i += LANES)
+        store(x + i, load(x + i) * factor);
+}
+
+INLINE float sum_of_squares(const float *x, count length) {
     floats squares = {0};
-    for (count i = 0; i < width; i += LANES)
+    for (count i = 0; i < length; i += LANES)
         squares = fused(load(x + i), load(x + i), squares);
-    const float factor = 1 / sqrtf(sum_of(squares) / width + eps);
+    return sum_of(squares);
+}
+
+// There may be no weights.
+COMPILED_ONCE void normalize(float *x, const float *weights, count width, float eps) {
+    const float factor = 1 / sqrtf(sum_of_squares(x, width) / width + eps);
     for (count i = 0; i < width; i++)
-        x[i] = x[i] * factor * weights[i];
+        x[i] = weights ? x[i] * factor * weights[i] : x[i] * factor;
+}
+
+COMPILED_ONCE void add_floats(float *x, const float *addends, count length) {
+    for (count i = 0; i < length; i++)
+        x[i] += addends[i];
 }
 
 typedef struct {
@@ -106,10 +124,12 @@ typedef struct {
     Array result, gate_up;
     count tokens, width;
     count activation;
+    double alpha, limit;  // of CLAMPED_SWIGLU
+    Array biases, experts;  // as `ExpertBias`
     Transform then;
 } Gate;
 
-enum { SILU, GELU, GELU_TANH };
+enum { SILU, GELU, GELU_TANH, CLAMPED_SWIGLU };
 
 static void gate_pieces(const void *job, count first, count stop) {
     const Gate *a = job;
@@ -119,12 +139,22 @@ static void gate_pieces(const void *job, count first, count stop) {
         float *gates = values + piece.zeros;
         read_floats(gates, a->gate_up, 2 * piece.token * a->width + piece.first_input, piece.inputs);
         read_floats(ups, a->gate_up, (2 * piece.token + 1) * a->width + piece.first_input, piece.inputs);
+        if (a->biases.data) {
+            const float *own = floats_of(a->biases) + 2 * ints_of(a->experts)[piece.token] * a->width;
+            add_floats(gates, own + piece.first_input, piece.inputs);
+            add_floats(ups, own + a->width + piece.first_input, piece.inputs);
+        }
         for (count i = 0; i < piece.inputs; i += LANES) {
-            floats x = load(gates + i);
-            floats share = sigmoid(a->activation == SILU ? x : 1.5957691216057308f * (x + 0.044715f * x * x * x));
+            floats x = load(gates + i), up = load(ups + i), logits = x;
+            if (a->activation == CLAMPED_SWIGLU) {
+                x = clamp(x, -INFINITY, a->limit), up = clamp(up, -a->limit, a->limit) + 1;
+                logits = x * (float)a->alpha;
+            } else if (a->activation == GELU_TANH)
+                logits = 1.5957691216057308f * (x + 0.044715f * x * x * x);
+            floats share = sigmoid(logits);
             for (int lane = 0; a->activation == GELU && lane < LANES; lane++)
                 share[lane] = erfcf(-0.7071067811865476f * x[lane]) / 2;
-            store(gates + i, x * share * load(ups + i));
+            store(gates + i, x * share * up);
         }
         write_transformed(a->result, &a->then, piece.token, piece.column, piece.length, values);
     }
