@@ -98,9 +98,11 @@ COMPILED_ONCE void add_values(float *sums, Slots *weights, count rows, const Pag
         for (count row = 0; row < rows; row++) {
             const float *values = page->rows + i;
             floats own[2][4] = {0};
-            UNROLLED for (int slot = 0; slot < PAGE_TOKENS; slot++, values += stride)
+            UNROLLED for (int slot = 0; slot < PAGE_TOKENS; slot++, values += stride) {
+                const floats weight = everywhere(weights[row][slot]);
                 UNROLLED for (int j = 0; j < 4; j++)
-                    own[slot % 2][j] = fused(everywhere(weights[row][slot]), load(values + j * LANES), own[slot % 2][j]);
+                    own[slot % 2][j] = fused(weight, load(values + j * LANES), own[slot % 2][j]);
+            }
             float *target = sums + row * width + i;
             UNROLLED for (int j = 0; j < 4; j++)
                 store(target + j * LANES, load(target + j * LANES) + own[0][j] + own[1][j]);

@@ -42,10 +42,11 @@ COMPILED_ONCE Channels channels_of(const DeltaRule *a, int kind, count value_hea
 // Read a token's input of these channels. A token before the sequence's first has it in the source's recent inputs.
 COMPILED_ONCE void read_input(const DeltaRule *a, count sequence, count token, const Channels *c, float *x) {
     const count age = ints_of(a->query_starts)[sequence] - token, source = ints_of(a->sources)[sequence];
+    const count row = (source + 1) * (a->taps - 1) - age;
     if (age <= 0)
         read_floats(x, a->projected, token * (all_channels(a) + values_of_token(a)) + c->feature, c->length);
     else if (source >= 0)
-        read_floats(x, a->recent_inputs, ((source + 1) * (a->taps - 1) - age) * all_channels(a) + c->channel, c->length);
+        read_floats(x, a->recent_inputs, row * all_channels(a) + c->channel, c->length);
     else
         memset(x, 0, in_whole_vectors(c->length) * sizeof(float));
 }
@@ -202,9 +203,10 @@ static void run_head(const DeltaRule *a, count sequence, count head) {
                 scale_floats(x, key_width, 1 / sqrtf(kind == QUERY ? squares * a->key_dim : squares));
             }
         }
+        const float *next_head = state.rows + a->key_dim * state.stride;
         const count step = stop - start == 1 ? STRIP / 2 : 0;
         for (count column = 0; column < width; column += STRIP)
-            pass_tokens(run, tokens, state, a->key_dim, column, state.rows + a->key_dim * (state.stride + column), step);
+            pass_tokens(run, tokens, state, a->key_dim, column, next_head + a->key_dim * column, step);
         state = run[tokens - 1].after;
         if (!is_whole && target >= 0)
             copy_state(a, state_in(a, target, head), scratch);

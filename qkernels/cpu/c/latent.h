@@ -99,6 +99,7 @@ static void expand_heads(const void *job, count first, count stop) {
     const LatentProduct *a = job;
     const Latent *layer = &a->layer;
     const CacheSide matrix = expansion_rows(layer);
+    const count features = matrix.features;
     floats room[PAGE_VECTORS * page_stride(&matrix)], means[QUERY_ROWS][padded_features(&matrix) / LANES];
     Page page = page_in((float *)room, &matrix);
     for (count task = first; task < stop; task++) {
@@ -106,7 +107,7 @@ static void expand_heads(const void *job, count first, count stop) {
         const count tokens = MIN(QUERY_ROWS, layer->tokens - token);
         memset(means, 0, tokens * sizeof means[0]);
         for (count t = 0; t < tokens; t++)
-            read_floats((float *)means[t], a->x, ((token + t) * layer->heads + head) * matrix.features, matrix.features);
+            read_floats((float *)means[t], a->x, ((token + t) * layer->heads + head) * features, features);
         for (count row = 0; row < layer->value_dim; row += PAGE_TOKENS) {
             const count rows = MIN(PAGE_TOKENS, layer->value_dim - row);
             Slots values[QUERY_ROWS];
