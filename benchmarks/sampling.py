@@ -54,20 +54,21 @@ def main() -> None:
         }
         vocabulary, backend = engine._settings.grammars.vocabulary, load_backend(engine.placement.backend)
     assert vocabulary is not None
+    torch.set_num_threads(1)  # so that this thread's time is all of the work, whatever else is running
 
     def seconds_per_step(name: str) -> float:
         samplers = [Sampler(params[name], str(row), prompt) for row in range(batch)]
         for sampler in samplers if name != "plain" else ():
             sampler.prepare(vocabulary)
-        began = time.perf_counter()
+        began = time.thread_time()
         for row, token in zip(logits, answer, strict=True):
             sample(row.expand(batch, -1).contiguous(), samplers, backend)
             for sampler in samplers:
                 sampler.count(token)
-        return (time.perf_counter() - began) / len(answer)
+        return (time.thread_time() - began) / len(answer)
 
     rounds = [{name: seconds_per_step(name) for name in _KINDS} for _ in range(3)]
-    print(f"A step of {batch} takes {step_s * 1e3:.1f} ms on {torch.get_num_threads()} thread(s).")
+    print(f"A step of {batch} takes {step_s * 1e3:.1f} ms.")
     for name in list(_KINDS)[1:]:
         added = statistics.median(each[name] - each["plain"] for each in rounds)
         print(f"{name:20} {added * 1e6:+7.0f} µs {added / step_s:+7.1%}")

@@ -13,6 +13,8 @@ NOT_FINITE = -1
 SORTED_ROWS = 8
 # A GPU divides by way of the reciprocal, which must be finite.
 COLDEST = 1e-30
+# A token that weighs less than this, beside the best, is never drawn.
+LEAST_WEIGHT = 1e-300
 
 
 class SamplingSettings(NamedTuple):
@@ -54,7 +56,9 @@ def weights_of(logits: Tensor, settings: Sequence[SamplingSettings]) -> Tensor:
         [max(each.temperature, COLDEST), each.top_p if each.top_p < 1 else math.inf, each.min_p] for each in settings
     ]
     temperatures, top_p, min_p = _beside(logits, table).split(1, dim=1)
-    weights = logits.sub_(logits.amax(dim=1, keepdim=True)).div_(temperatures).exp_()
+    exponents = logits.sub_(logits.amax(dim=1, keepdim=True)).div_(temperatures)
+    # On a CPU, `exp` is ten times as slow where it underflows, as it does for nearly all of a masked row.
+    weights = torch.threshold_(exponents.clamp_(min=math.log(LEAST_WEIGHT) - 1).exp_(), LEAST_WEIGHT, 0)
 
     top_k = [each.top_k if 0 < each.top_k < weights.shape[1] else 0 for each in settings]
     if any(top_k):

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from qkernels import SamplingSettings
-from qkernels.sampling import weights_of
+from qkernels.sampling import LEAST_WEIGHT, weights_of
 
 from .masks import MASKED_LOGIT, upload
 
 # On a GPU this many rows share their launches. Each takes several float64 copies.
 BAND_ROWS = 4
-# Any lower logit is that of a banned or masked token.
-_LEAST_LOGIT = -1e37
+# Only a banned or masked token is this far below the best.
+_BANNED_GAP = -1e37
 
 
 class Truncation(NamedTuple):
@@ -55,16 +55,18 @@ def _weights(logits: Tensor, settings: Sequence[SamplingSettings], truncations: 
 
 def _within_sigmas(logits: Tensor, nsigma: Tensor) -> Tensor:
     """Keep the tokens within so many standard deviations of the best. The temperature makes no difference."""
-    live = logits.where(logits > _LEAST_LOGIT, math.nan)
-    sigma = live.sub_(live.nanmean(dim=1, keepdim=True)).square_().nanmean(dim=1, keepdim=True).sqrt_()
-    return logits.masked_fill(logits < logits.amax(dim=1, keepdim=True) - nsigma * sigma, -math.inf)
+    gaps = logits.sub_(logits.amax(dim=1, keepdim=True))
+    count, live = (gaps > _BANNED_GAP).sum(dim=1, keepdim=True), torch.threshold(gaps, _BANNED_GAP, 0)
+    mean = live.sum(dim=1, keepdim=True) / count
+    sigma = (live.square_().sum(dim=1, keepdim=True) / count - mean.square()).sqrt_()
+    return gaps.masked_fill_(gaps < -nsigma * sigma, -math.inf)
 
 
 def _typical(weights: Tensor, mass: Tensor) -> Tensor:
     """Keep the tokens whose surprise is nearest to the entropy, until they have this mass, and any that tie."""
     chances = weights / weights.sum(dim=1, keepdim=True)
-    logs = chances.log()
-    distances = logs.sub_((chances * logs).nansum(dim=1, keepdim=True)).abs_()
+    logs = chances.clamp(min=LEAST_WEIGHT).log_()  # the logarithm of 0 is slow on a CPU
+    distances = logs.sub_((chances * logs).sum(dim=1, keepdim=True)).abs_()
     near, near_chances = distances, chances
     if weights.is_cpu and len(weights) == 1:
         # Sorting a whole vocabulary is slow. The likelier tokens have the mass alone, so none further off is kept.

@@ -6,12 +6,15 @@ from typing import Literal
 import pydantic
 import pytest
 import torch
+import transformers
 
 from qinfer import LLM, GuidedDecodingParams, QinferError, SamplingParams, StructuredOutputsParams
 from qinfer.config.options import parse_options
+from qinfer.engine.grammars import Grammars
 from qinfer.engine.model_settings import ModelSettings
 from qinfer.loaders import read_spec
 from qinfer.text.tokenizer import Tokenizer
+from qinfer.worker.penalties import RuledParams
 from qinfer.worker.sampler import Sampler, sample
 from qkernels import NOT_FINITE, load_backend
 from tests.models import byte_level_tokenizer
@@ -196,3 +199,22 @@ CHAIN = {"$defs": {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)} | 
 def test_a_format_that_cannot_be_followed_is_refused_with_its_cause(start, asked, cause):
     with pytest.raises(QinferError, match=cause):
         start(structured_outputs=asked)
+
+
+def test_a_sentencepiece_vocabulary_with_fallback_bytes(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    transformers.LlamaTokenizer(vocab=vocabulary, merges=[("▁", "a"), ("a", "b")]).save_pretrained(tmp_path)
+    tokenizer, pattern = Tokenizer(tmp_path), "ab( a|é|b){3} 日"
+    with closing(Grammars(len(pieces))) as grammars:
+        grammar = grammars.compile(StructuredOutputsParams(regex=pattern), tokenizer)
+    for seed in "abcd":
+        params = RuledParams(grammar=grammar, end_tokens=frozenset({2}), banned_strings=["BBB"])
+        sampler, tokens = Sampler(params, seed, [1]), [vocabulary["b"]]
+        sampler.prepare(grammars.vocabulary)
+        while tokens[-1] != 2:
+            tokens += sample(torch.zeros(1, len(pieces)), [sampler], load_backend("torch")).tolist()
+            sampler.count(tokens[-1])
+        text = tokenizer.decode(tokens, skip_special_tokens=True)[1:]
+        assert re.fullmatch(pattern, text)
+        assert "bbb" not in text
