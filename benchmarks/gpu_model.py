@@ -146,10 +146,9 @@ def _ours(model: Model, kind: Format, bench: Bench) -> tuple[ModelRunner, RankPl
     budget = plan_load(open_model(find_source(options), options), options).budget
     [load] = Load.for_each(budget.placement, budget.plans)
     loaded_weights = load_rank_weights(load.plan, bench.backend, load.device, lambda done: None)
-    caches = load.plan.empty_caches(dict.fromkeys(load.spec.windows, pages_for(model.cached_tokens)), load.device)
-    for cache in caches.values():
-        cache.keys.normal_()
-        cache.values.normal_()
+    caches = load.plan.empty_caches(dict.fromkeys(load.spec.pools, pages_for(model.cached_tokens)), load.device)
+    for tensor in (tensor for cache in caches.values() for tensor in cache.tensors):
+        tensor.normal_()
     communicator = Communicator(0, load.placement, HashStore(), bench.backend)
     return ModelRunner(load, loaded_weights, caches, bench.backend, communicator), load.plan
 

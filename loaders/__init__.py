@@ -1,11 +1,24 @@
 """Reads model configs and checkpoints, and writes checkpoints. Private: installed as `qinfer.loaders`."""
 
-from .blocks import AttentionSpec, Axis, BlockSpec, LayerSpec, LinearSpec, MlpSpec, MoeSpec
+from .blocks import (
+    STATE,
+    AttentionSpec,
+    Axis,
+    BlockSpec,
+    DeltaSpec,
+    LatentAttentionSpec,
+    LayerInputSpec,
+    LayerSpec,
+    LinearSpec,
+    MlpSpec,
+    MoeSpec,
+    Part,
+    Pool,
+)
 from .calibration_store import CalibrationStore
 from .errors import OutOfMemoryError, QinferError, first_line
-from .families import Part
 from .files import user_path
-from .floats import embed, read_bands, read_bias, read_norm
+from .floats import embed, look_up, read_bands, read_bias, read_norm, read_vector
 from .formats import Scheme, StoredMatrix
 from .formats.plain import SCALE_DTYPE
 from .formats.rotated import rotated_width
@@ -27,12 +40,16 @@ from .writers import HfWriter, ShardedWriter, Writer
 
 __all__ = [
     "SCALE_DTYPE",
+    "STATE",
     "VOCABULARY_FILES",
     "AttentionSpec",
     "Axis",
     "BlockSpec",
     "CalibrationStore",
+    "DeltaSpec",
     "HfWriter",
+    "LatentAttentionSpec",
+    "LayerInputSpec",
     "LayerShard",
     "LayerSpec",
     "LinearSpec",
@@ -42,6 +59,7 @@ __all__ = [
     "MoeSpec",
     "OutOfMemoryError",
     "Part",
+    "Pool",
     "QinferError",
     "RankWeights",
     "Rope",
@@ -61,6 +79,7 @@ __all__ = [
     "flush_to_disk",
     "is_bare_utf8",
     "load_weights",
+    "look_up",
     "open_headers_only",
     "read_bands",
     "read_bias",
@@ -68,6 +87,7 @@ __all__ = [
     "read_json",
     "read_norm",
     "read_spec",
+    "read_vector",
     "rotated_width",
     "slice_model",
     "user_path",

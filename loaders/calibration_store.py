@@ -8,8 +8,8 @@ from torch import Tensor
 
 from qkernels import CODECS, QuantizedWeight, WeightLayout
 
+from .blocks import LinearSpec, Part
 from .converted import CheckedFile
-from .families import Part
 from .floats import read_bands, read_bias
 from .formats import Native, NativeMatrix, Scheme, StoredMatrix
 from .formats.native import blanks_of, tensors_of
@@ -79,10 +79,9 @@ class CalibrationStore:
                 write_rows(self._matrices[stored.matrix.module.name].tensors[suffix], values, stored.rows.start)
             first += len(stored.rows)
 
-    def write_factors(self, layer: int, linear: str, expert: int | None, factors: Tensor) -> Tensor:
+    def write_factors(self, layer: int, linear: LinearSpec, expert: int | None, factors: Tensor) -> Tensor:
         """Store a linear layer's input factors, in the expert's own run if it has one. Return them as stored."""
-        stored = self._factors[layer, linear]
-        write_rows(stored, factors, (expert or 0) * len(factors) if stored.shape[0] > len(factors) else 0)
+        write_rows(self._factors[layer, linear.name], factors, linear.factor_run(expert) * len(factors))
         return factors.to(FACTOR_DTYPE).float()
 
     def end_layer(self, layer: int) -> None:

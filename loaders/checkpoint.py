@@ -2,8 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Self
@@ -11,7 +10,8 @@ from typing import Self
 from .errors import QinferError
 from .files import local_weight_files
 from .safetensors_file import read_safetensors_header
-from .stored import FLOATS, MISMATCH, TYPES, StoredTensor
+from .stacked_experts import unstacked
+from .stored import FLOATS, MISMATCH, StoredTensor
 from .torch_file import read_torch_index
 
 _RENAMES = (
@@ -20,10 +20,8 @@ _RENAMES = (
     # The text part of a model that also reads images.
     (r"^language_model\.(model\.)?|(?<=^model\.)language_model\.", ""),
     # A model that was saved without its head.
-    (r"^(?=(embed_tokens|layers|norm)\.)", "model."),
+    (r"^(?=(embed_tokens|embed_tokens_per_layer|layers|norm|per_layer_\w+)\.)", "model."),
 )
-# transformers 5 holds a layer's experts in one tensor, and their FP8 scales in another. A trainer may save them so.
-_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv)?")
 
 # Safetensors headers by file name, for files that are not downloaded yet.
 Headers = Mapping[str, Sequence[StoredTensor]]
@@ -62,7 +60,8 @@ class Checkpoint:
         return bool(self._tensors) and all(tensor.type_name in FLOATS for tensor in self._tensors.values())
 
 
-def open_checkpoint(folder: Path, headers: Headers = MappingProxyType({})) -> Checkpoint:
+def open_checkpoint(folder: Path, headers: Headers = MappingProxyType({}), alternating: bool = False) -> Checkpoint:
+    """`alternating` says that the rows of stacked experts' gate and up matrices take turns."""
     tensors: dict[str, StoredTensor] = {}
     files = local_weight_files(folder, headers)
     if files.notice:
@@ -70,31 +69,17 @@ def open_checkpoint(folder: Path, headers: Headers = MappingProxyType({})) -> Ch
     for file_name, indexed in files.tensors.items():
         read = read_safetensors_header if file_name.endswith(".safetensors") else read_torch_index
         for stored in headers[file_name] if file_name in headers else read(folder / file_name):
-            for name, tensor in _under_usual_names(stored):
-                earlier = tensors.get(name)
-                if earlier and indexed is None:
-                    raise QinferError(
-                        f"Tensor {name} is in both {earlier.path} and {file_name}. Remove the file that is stale."
-                    )
-                if not earlier or stored.name in (indexed or ()):
-                    tensors[name] = tensor
-    return Checkpoint(folder, tensors)
+            earlier = tensors.get(name := usual_name(stored.name))
+            if earlier and indexed is None:
+                raise QinferError(
+                    f"Tensor {name} is in both {earlier.path} and {file_name}. Remove the file that is stale."
+                )
+            if not earlier or stored.name in (indexed or ()):
+                tensors[name] = stored
+    return Checkpoint(folder, dict(unstacked(tensors, alternating)))
 
 
 def usual_name(name: str) -> str:
     for pattern, replacement in _RENAMES:
         name = re.sub(pattern, replacement, name)
     return name
-
-
-def _under_usual_names(tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
-    name = usual_name(tensor.name)
-    if (stacked := _STACKED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3 and tensor.expect(TYPES).nbytes:
-        one = replace(tensor, shape=tensor.shape[1:])
-        for expert in range(tensor.shape[0]):
-            yield (
-                f"{stacked[1]}.{expert}.{stacked[2]}.weight{stacked[3] or ''}",
-                replace(one, first_byte=one.first_byte + expert * one.nbytes),
-            )
-    else:
-        yield name, tensor

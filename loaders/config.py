@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from .errors import QinferError
-from .families import FAMILIES
+from .families import FAMILIES, TEXT_PARTS
 from .settings import Settings
 
 NO_OVERRIDES: Mapping[str, Any] = MappingProxyType({})
@@ -17,18 +17,22 @@ _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
 # The top-level key for the base of each type of layer, in a family with two ropes.
 _LAYER_BASES = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
 _ROPE_KEYS = {"rope_scaling", "rope_parameters", *_UNSCALED_KEYS, *_LAYER_BASES.values()}
-_SYNONYMS = ({"dtype", "torch_dtype"}, {"num_experts", "num_local_experts"})
+# In a model that also reads images, these apply to the text part too.
+_OUTER_KEYS = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
+_SYNONYMS = ({"dtype", "torch_dtype"}, {"num_experts", "num_local_experts", "n_routed_experts"})
 
 
 def read_text_config(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES) -> Settings:
-    """Read config.json. For a multimodal Gemma 3, return the config of its text model.
+    """Read config.json. For a model that also reads images, return the config of its text model.
 
     As in vLLM, each key of `overrides` replaces the config's, and those under "text_config" are the text model's.
     """
     config = Settings.read(folder / "config.json")
-    if config.get("model_type") == "gemma3":
-        outer = {key: config.get(key) for key in ("dtype", "torch_dtype", "eos_token_id", "quantization_config")}
-        config = Settings(config.path, config.section("text_config")).overlaid(outer | {"model_type": "gemma3_text"})
+    if (model_type := str(config.get("model_type"))) in TEXT_PARTS:
+        text = Settings(config.path, config.section("text_config"))
+        text_type = text.get("model_type") if model_type == "mistral3" else None
+        outer = {key: config.get(key) for key in _OUTER_KEYS}
+        config = text.overlaid(outer | {"model_type": text_type or TEXT_PARTS[model_type]})
     if config.get("rope_scaling") and config.get("rope_parameters"):
         config = _with_one_scaling(config)
     return _overridden(config, Settings(config.path, overrides)) if overrides else config
@@ -68,7 +72,11 @@ def _overridden(config: Settings, overrides: Settings) -> Settings:
 def _model_type_of(architectures: object) -> str:
     """vLLM picks the architecture by its class name."""
     for model_type in FAMILIES:
-        if str(architectures).lower() == f"['{model_type.removesuffix('_text').replace('_', '')}forcausallm']":
+        name = model_type.removesuffix("_text").replace("_", "")
+        if str(architectures).lower().replace("_", "") in (
+            f"['{name}forcausallm']",
+            f"['{name}forconditionalgeneration']",
+        ):
             return model_type
     raise QinferError(f'"architectures" is {architectures!r:.60}, which names no supported model that generates text.')
 

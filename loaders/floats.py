@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .families import Part
+from .blocks import Part
 from .formats import StoredMatrix
 from .model import StoredModel
 
@@ -13,13 +14,20 @@ _CPU = torch.device("cpu")
 
 
 def embed(model: StoredModel, token_ids: Tensor) -> Tensor:
-    """Return the first layer's input for a flat list of tokens, reading only the bands of the table that hold some."""
-    table = model.embedding
-    embedded = torch.empty(len(token_ids), table.layout.columns, dtype=torch.float32, device=_CPU)
+    """Return the first layer's input for a flat list of tokens."""
+    embedded, spec = look_up(model.embedding, token_ids), model.spec
+    if spec.family.norms_embedding:
+        embedded = F.rms_norm(embedded, (spec.hidden_size,), eps=spec.norm_eps)
+    return embedded.mul_(spec.embedding_scale)
+
+
+def look_up(table: StoredMatrix, token_ids: Tensor) -> Tensor:
+    """Return these rows, reading only the bands of the table that hold some."""
+    rows = torch.empty(len(token_ids), table.layout.columns, dtype=torch.float32, device=_CPU)
     for band in table.bands(range(table.layout.rows)):
         if (inside := (token_ids >= band.start) & (token_ids < band.stop)).any():
-            embedded[inside] = table.read_unsorted(band, _CPU).slice_rows(token_ids[inside] - band.start).decode()
-    return embedded.mul_(model.spec.embedding_scale)
+            rows[inside] = table.read_unsorted(band, _CPU).slice_rows(token_ids[inside] - band.start).decode()
+    return rows
 
 
 def read_norm(model: StoredModel, layer: int | None, name: str, device: torch.device = _CPU) -> Tensor | None:
@@ -28,7 +36,13 @@ def read_norm(model: StoredModel, layer: int | None, name: str, device: torch.de
         stored = [model.final_norm()]
     else:
         stored = [model.norm(layer, norm) for norm in model.spec.layers[layer].norms if norm == name]
-    return stored[0].read().to(device, torch.float32) + model.spec.family.norm_offset if stored else None
+    return stored[0].read().to(device, torch.float32) + model.spec.family.offset_of(name) if stored else None
+
+
+def read_vector(model: StoredModel, layer: int, name: str, device: torch.device = _CPU) -> Tensor | None:
+    """Return a vector, or None if the layer has no such one."""
+    stored = [model.vector(layer, vector) for vector in model.spec.layers[layer].vectors if vector.name == name]
+    return stored[0].read().to(device, torch.float32) if stored else None
 
 
 def read_bias(model: StoredModel, layer: int, parts: Sequence[Part], expert: int | None) -> Tensor | None:

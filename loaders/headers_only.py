@@ -57,11 +57,12 @@ class _ConfiguredModel(StoredModel):
     def _holds(self, module: str) -> bool:
         return not (self.spec.tied_head and module == self.spec.family.head)
 
-    def _vector(self, name: str, length: int) -> StoredTensor:
-        return StoredTensor(name, self.folder, "BF16", (length,), 0)
+    def _vector(self, name: str, *shape: int) -> StoredTensor:
+        return StoredTensor(name, self.folder, "BF16", shape, 0)
 
     def _open(self, module: Module) -> StoredMatrix:
         family = self.spec.family
-        if self.spec.format and not module.name.endswith((family.embedding, family.head, *family.routers)):
+        is_in_a_layer = module.name.startswith(family.layer.partition("{")[0])
+        if self.spec.format and is_in_a_layer and not module.name.endswith(family.routers):
             return _AssumedMatrix(module, *self.spec.format.usual_layout(module, self.dtype))
         return _AssumedMatrix(module, WeightLayout("dense", module.rows, module.columns, self.dtype))

@@ -2,27 +2,32 @@
 
 import copy
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import torch
 
-from .blocks import LinearSpec
+from .blocks import LinearSpec, NormName, Part, VectorSpec
 from .checkpoint import Checkpoint, Headers, open_checkpoint
 from .converted import ConvertedCheckpoint, Manifest, read_manifest
 from .errors import QinferError
-from .families import NormName, Part
 from .formats import Format, Module, PlainMatrix, StoredMatrix
 from .formats.rotated import FACTOR_DTYPE, HeldFactors, MissingFactors, part_of, rotated_width
 from .spec import ModelSpec
-from .stored import FLOATS, TYPE_NAMES, StoredTensor
+from .stored import FLOATS, MISMATCH, TYPE_NAMES, StoredTensor
 
 _log = logging.getLogger("qinfer")
 
 # The main tensor of a linear module, in any format.
-_MAIN_TENSORS = ("weight", "qweight", "weight_packed", "q_weight", "codes")
+_MAIN_TENSORS = ("weight", "qweight", "weight_packed", "q_weight", "weight_blocks", "codes")
+# Gemma 4's embeddings for each layer: their table, the projection of the usual embedding, and that one's norm.
+_LAYER_TABLE, _LAYER_PROJECTION = "model.embed_tokens_per_layer", "model.per_layer_model_projection"
+_LAYER_NORM = "model.per_layer_projection_norm.weight"
+# What a layer may hold besides its parameters: RoPE's frequencies, and the scales of other engines' caches.
+_HARMLESS = re.compile(r"\.(inv_freq|(q|k|v|kv|prob)_(scale|zero_point)|\w+_quantizer\.\w+)$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,12 +73,18 @@ class StoredModel:
                 self.head = None
             else:
                 _log.warning("The config ties the head to the embedding, but another is stored. That one is used.")
+        # These two make each layer's own embedding.
+        width = spec.embedded_width - spec.hidden_size
+        self.layer_table = self._matrix(Module(_LAYER_TABLE, (spec.vocab_size,), width)) if width else None
+        self.layer_projection = self._matrix(Module(_LAYER_PROJECTION, (width,), spec.hidden_size)) if width else None
 
     @classmethod
     def open(cls, spec: ModelSpec, folder: Path, headers: Headers | None = None) -> Self:
         """Open the model in a folder. If `headers` is given, even empty, no tensor values are read."""
         manifest, remote = read_manifest(folder), headers or {}
-        checkpoint = ConvertedCheckpoint(folder, manifest, remote) if manifest else open_checkpoint(folder, remote)
+        if manifest:
+            return cls(spec, ConvertedCheckpoint(folder, manifest, remote), manifest, reads_values=headers is None)
+        checkpoint = open_checkpoint(folder, remote, spec.family.alternates_gate_and_up)
         return cls(spec, checkpoint, manifest, reads_values=headers is None)
 
     @property
@@ -87,13 +98,20 @@ class StoredModel:
         """The files that determine the model's outputs: the config and the checkpoint's files."""
         return {self.folder / "config.json", *self._checkpoint.files}
 
+    @property
+    def lookup_tables(self) -> list[str]:
+        """The parameters of which a token needs only its own row."""
+        return ["embedding"] * bool(self.head) + ["layer_table"] * bool(self.layer_table)
+
     def for_rank(self, rank: int, ranks: int) -> Self:
         """Return a view of the model that prefers the files nearest to this rank."""
         if (checkpoint := self._checkpoint.for_rank(rank, ranks)) is self._checkpoint:
             return self
         own = copy.copy(self)
         own._checkpoint, own._matrices = checkpoint, {}
-        own.embedding, own.head = own._matrix(self.embedding.module), self.head and own._matrix(self.head.module)
+        own.embedding = own._matrix(self.embedding.module)
+        others = self.head, self.layer_table, self.layer_projection
+        own.head, own.layer_table, own.layer_projection = (each and own._matrix(each.module) for each in others)
         return own
 
     def with_matrices(self, matrices: Mapping[str, StoredMatrix], stored_as: Format) -> Self:
@@ -122,7 +140,7 @@ class StoredModel:
         return self._factors_of(name, runs * rotated_width(linear.columns.size))
 
     def table_factors(self, table: StoredMatrix) -> StoredTensor:
-        return self._factors_of(table.module.name, rotated_width(self.spec.hidden_size))
+        return self._factors_of(table.module.name, rotated_width(table.module.columns))
 
     def norm(self, layer: int, norm: NormName) -> StoredTensor:
         family, length = self.spec.family, self.spec.layers[layer].norms[norm]
@@ -131,6 +149,13 @@ class StoredModel:
     def final_norm(self) -> StoredTensor:
         return self._vector(f"{self.spec.family.final_norm}.weight", self.spec.hidden_size)
 
+    def layer_input_norm(self) -> StoredTensor:
+        return self._vector(_LAYER_NORM, self.spec.layer_input_width)
+
+    def vector(self, layer: int, vector: VectorSpec) -> StoredTensor:
+        family = self.spec.family
+        return self._vector(family.layer.format(layer) + family.vectors[vector.name], *vector.shape)
+
     def bias(self, module: Module) -> StoredTensor:
         return self._vector(f"{module.name}.bias", module.rows)
 
@@ -138,20 +163,36 @@ class StoredModel:
         return f"{module.name}.bias" in self._checkpoint
 
     def check_layers(self) -> None:
-        """Check that every layer's parameters exist, and warn of unused weights, which suggest a wrong config."""
+        """Check that every layer's parameters exist, and that the checkpoint has no others."""
+        family, modules = self.spec.family, set()
         for index, layer in enumerate(self.spec.layers):
             for owner in layer.owners:
                 for part in (part for linear in layer.linears_of(owner) for part in linear.part_names):
-                    self.part(index, part, owner)
+                    stored = self.part(index, part, owner)
+                    modules |= {stored.module.name, stored.matrix.module.name}
             for norm in layer.norms:
                 self.norm(index, norm)
-        prefix = self.spec.family.layer.partition("{")[0]
-        names = (name for name in self._checkpoint.never_asked_for() if name.startswith(prefix))
-        if unused := [name for name in names if name.rpartition(".")[2] in _MAIN_TENSORS]:
+            for vector in layer.vectors:
+                self.vector(index, vector)
+            modules |= {family.layer.format(index) + name for name in family.idle_modules}
+        prefix = family.layer.partition("{")[0]
+        names = [name for name in self._checkpoint.never_asked_for() if name.startswith(prefix)]
+        if not family.allows_unused_tensors:
+            self._refuse_unknown(names, modules)
+        elif unused := [name for name in names if name.rpartition(".")[2] in _MAIN_TENSORS]:
             _log.warning(f"The config has no use for {len(unused)} stored weight(s), such as {unused[0]}.")
 
-    def _vector(self, name: str, length: int) -> StoredTensor:
-        return self._checkpoint[name].expect(FLOATS, (length,))
+    def _refuse_unknown(self, names: Iterable[str], modules: Container[str]) -> None:
+        """Layers after the last are left alone: they predict further tokens, or the user has cut them off."""
+        layers = tuple(map(self.spec.family.layer.format, range(len(self.spec.layers))))
+        for name in names:
+            owners = (name[:at] for at, character in enumerate(name) if character == ".")
+            is_known = any(owner in modules for owner in owners) or name.endswith(".input_factors")
+            if name.startswith(layers) and not (is_known or _HARMLESS.search(name)):
+                raise self._checkpoint[name].error("has no place in the model that the config describes", MISMATCH)
+
+    def _vector(self, name: str, *shape: int) -> StoredTensor:
+        return self._checkpoint[name].expect(FLOATS, shape)
 
     def _factors_of(self, owner: str, length: int) -> StoredTensor:
         name = f"{owner}.input_factors"
@@ -165,7 +206,7 @@ class StoredModel:
     def _module(self, layer: int, part: Part, expert: int | None) -> tuple[Module, range]:
         family, shapes = self.spec.family, self.spec.layers[layer].shapes
         prefix, modules = family.layer.format(layer), family.modules(of_an_expert=expert is not None)
-        candidates = {prefix + name.format(expert): parts for name, parts in modules.items() if part in parts}
+        candidates = {prefix + name.format(expert): parts for name, parts in modules if part in parts}
         name = self._first_held(candidates, part)
         heights = tuple(shapes[each][0] for each in candidates[name])
         first_row, (height, columns) = sum(heights[: candidates[name].index(part)]), shapes[part]

@@ -26,6 +26,12 @@ class Rope:
     long_after: int | None = None
     long_frequencies: tuple[float, ...] | None = None
     growth: float | None = None
+    # As in Llama 4 and Ministral 3: (beta, period) multiplies queries by 1 + beta * ln(1 + position // period).
+    query_scaling: tuple[float, int] | None = None
+
+
+# For a layer without RoPE: one pair of features, which never turns.
+NO_ROPE = Rope((0.0,))
 
 
 def read_rope(rope: Settings, config: Settings, head_dim: int, partial: bool) -> Rope:
@@ -89,9 +95,6 @@ def _yarn(rope: Settings, periods: Tensor, context: int) -> Rope:
         turns = rope.number(key) if rope.get(key) else turns
         return len(periods) * math.log(original_context / (2 * math.pi * turns), _base(rope))
 
-    def sharpening(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     first, last = index_of_wave("beta_fast", 32), index_of_wave("beta_slow", 1)
     if rope.flag("truncate", default=True):
         first, last = math.floor(first), math.ceil(last)
@@ -99,10 +102,15 @@ def _yarn(rope: Settings, periods: Tensor, context: int) -> Rope:
     slowed_share = ((periods.new_tensor(range(len(periods))) - first) / (last - first or 0.001)).clamp(0, 1)
     frequencies = torch.lerp(1 / periods, 1 / (factor * periods), slowed_share)
 
-    amplitude = sharpening(1)
+    amplitude = sharpening(factor, 1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        amplitude = sharpening(rope.number("mscale")) / sharpening(rope.number("mscale_all_dim"))
+        amplitude = sharpening(factor, rope.number("mscale")) / sharpening(factor, rope.number("mscale_all_dim"))
     return Rope(_floats(frequencies), rope.number("attention_factor", amplitude), factor * original_context / context)
+
+
+def sharpening(factor: float, weight: float) -> float:
+    """Return YaRN's factor for queries and keys."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def _longrope(rope: Settings, periods: Tensor, context: int) -> Rope:

@@ -5,7 +5,7 @@ It needs only the config and the headers. The loader follows the result, so its 
 
 import itertools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -13,8 +13,7 @@ import torch
 
 from qkernels import CODECS, COLUMN_TILE, Groups, RaggedGroups, WeightKind, WeightLayout
 
-from .blocks import LinearSpec
-from .families import Part
+from .blocks import LinearSpec, Part
 from .formats import DecodedMatrix, Module, StoredMatrix
 from .formats.rotated import RotatingMatrix, part_of, rotated_layout, rotated_width
 from .model import StoredModel, StoredPart
@@ -53,6 +52,7 @@ class SegmentSlice:
     held_columns: range
     input: Literal["direct", "sorted", "ragged"]
     layout: WeightLayout
+    row_major: bool = False  # as in `LinearSpec`
 
     @property
     def nbytes(self) -> int:
@@ -67,7 +67,7 @@ class VectorSlice:
 
     @property
     def nbytes(self) -> int:
-        return sum(len(rows.kept) for _, rows in self.pieces) * VECTOR_DTYPE.itemsize
+        return sum(len(rows.kept) * math.prod(each.shape[1:]) for each, rows in self.pieces) * VECTOR_DTYPE.itemsize
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +75,7 @@ class ShardSlices:
     """The slices that one rank loads, by parameter name.
 
     For example: "embedding", "3.qkv", "3.qkv.bias", "3.qkv.input_factors", "3.before_mlp", "3.router", "3.0.down".
+    The biases and the input factors of all of a layer's experts are one vector each, such as "3.down.bias".
     """
 
     matrices: dict[str, tuple[SegmentSlice, ...]] = field(default_factory=dict)
@@ -87,9 +88,10 @@ class ShardSlices:
         matrix_bytes = sum(each.nbytes for segments in self.matrices.values() for each in segments)
         return matrix_bytes + sum(vector.nbytes for vector in self.vectors.values())
 
-    def matrices_of(self, owner: int | str) -> "ShardSlices":
-        """Return the matrices of one layer, or of "embedding" or "head"."""
-        return ShardSlices({key: own for key, own in self.matrices.items() if key.partition(".")[0] == str(owner)})
+    def matrices_of(self, *owners: int | str) -> "ShardSlices":
+        """Return the matrices of these layers, or of these tables."""
+        prefixes = set(map(str, owners))
+        return ShardSlices({key: own for key, own in self.matrices.items() if key.partition(".")[0] in prefixes})
 
     def without_matrices(self, keys: Container[str]) -> "ShardSlices":
         return replace(self, matrices={key: own for key, own in self.matrices.items() if key not in keys})
@@ -118,20 +120,28 @@ class ShardPlanner:
         self.slices = ShardSlices()
 
     def add_tables(self, vocabulary: range) -> ShardSlices:
-        """Add the embedding, the head and the final norm."""
-        embedding, columns = self._model.embedding, range(self._spec.hidden_size)
-        # Rows are looked up in it, so its columns must keep their order.
-        tables = {"embedding": DecodedMatrix.of(embedding) if embedding.is_reordered else embedding}
-        kinds = {"embedding": self._types.embedding if self._model.head else self._types.head, "head": self._types.head}
-        for name, table in (tables | {"head": self._model.head}).items():
+        """Add what belongs to no layer: the embeddings, the head and the final norm."""
+        model, types = self._model, self._types
+        tables = {
+            "embedding": (model.embedding, types.embedding if model.head else types.head),
+            "head": (model.head, types.head),
+            "layer_table": (model.layer_table, types.embedding),
+        }
+        for name, (table, kind) in tables.items():
             if table:
-                factors = self._model.table_factors(table)
-                matrix, _ = _quantized(table, range(table.layout.rows), None, kinds[name], Groups(), factors, 0)
+                # Rows are looked up in an embedding, so its columns must keep their order.
+                table = DecodedMatrix.of(table) if table.is_reordered and name != "head" else table
+                factors, columns = model.table_factors(table), range(table.module.columns)
+                matrix, _ = _quantized(table, range(table.layout.rows), None, kind, Groups(), factors, 0)
                 self._add_matrix(name, [(matrix, RowSlice(0, vocabulary))], columns)
                 if matrix.layout.codec.is_rotated:
                     self._add_factors(name, factors, len(columns), columns)
                 self._expect_no_bias(table.module)
-        self._add_norm("final_norm", self._model.final_norm())
+        if projection := model.layer_projection:
+            whole = DecodedMatrix.of(projection), RowSlice(0, range(projection.layout.rows))
+            self._add_matrix("layer_projection", [whole], range(projection.layout.columns))
+            self._add_norm("layer_input_norm", model.layer_input_norm())
+        self._add_norm("final_norm", model.final_norm())
         return self.slices
 
     def add_parameters(self, index: int, expert: int | None, shard: LayerShard) -> ShardSlices:
@@ -139,11 +149,23 @@ class ShardPlanner:
         layer = self._spec.layers[index]
         for norm in layer.norms if expert is None else ():
             self._add_norm(f"{index}.{norm}", self._model.norm(index, norm))
+        for vector in layer.vectors if expert is None else ():
+            tensor, starts = (
+                self._model.vector(index, vector),
+                itertools.accumulate((run.size for run in vector.rows), initial=0),
+            )
+            pieces = (
+                (tensor, RowSlice(start, run.held_by(shard))) for run, start in zip(vector.rows, starts, strict=False)
+            )
+            self.slices.vectors[f"{index}.{vector.name}"] = VectorSlice(tuple(pieces))
+        for linear in (each for each in layer.linears if self._is_biased(each) and expert is None):
+            owners = layer.owners[1:] if linear.per_expert else [None]
+            biases = (piece for owner in owners for piece in self._bias_pieces(index, owner, linear, shard))
+            self.slices.vectors[f"{index}.{linear.name}.bias"] = VectorSlice(tuple(biases))
         linears = layer.linears_of(expert)
         sorted_inputs = {linear.sorted_like for linear in linears}
         for linear in linears:
             self._add_linear(index, expert, linear, shard, input_is_sorted=linear.part_names[0] in sorted_inputs)
-        # The factors of all the experts are one vector of the layer's.
         for linear in (each for each in layer.linears if each.quantizable and expert is None):
             part, owner = linear.part_names[0], 0 if linear.per_expert else None
             matrix, _ = self._loaded_as(self._model.part(index, part, owner), index, owner, linear, part)
@@ -157,18 +179,31 @@ class ShardPlanner:
     ) -> None:
         """Add the rank's slices of a linear layer's parts, fused for one matmul however they are stored."""
         key = f"{layer}.{linear.name}" if expert is None else f"{layer}.{expert}.{linear.name}"
-        reader = self._model.part(layer, linear.sorted_like, expert).matrix if linear.sorted_like else None
-        sorted_like, pieces, biased = reader if reader and reader.is_reordered else None, [], []
+        sorted_like, pieces = self._sorted_like(layer, expert, linear), []
         for part, rows in linear.parts:
             stored = self._model.part(layer, part, expert)
             matrix, first_row = self._loaded_as(stored, layer, expert, linear, part)
             pieces.append((matrix, RowSlice(first_row, rows.held_by(shard), sorted_like)))
-            biased.append((stored.module, RowSlice(stored.module_rows.start, rows.held_by(shard), sorted_like)))
+            if not self._is_biased(linear):
+                self._expect_no_bias(stored.module)
         self._add_matrix(key, pieces, linear.columns.held_by(shard), input_is_sorted)
-        if self._spec.biased_parts.issuperset(linear.part_names):
-            self.slices.vectors[f"{key}.bias"] = VectorSlice(tuple((self._model.bias(m), rows) for m, rows in biased))
-        else:
-            self._expect_no_bias(*(module for module, _ in biased))
+        if linear.row_major:
+            self.slices.matrices[key] = tuple(replace(each, row_major=True) for each in self.slices.matrices[key])
+
+    def _sorted_like(self, layer: int, expert: int | None, linear: LinearSpec) -> StoredMatrix | None:
+        reader = self._model.part(layer, linear.sorted_like, expert).matrix if linear.sorted_like else None
+        return reader if reader and reader.is_reordered else None
+
+    def _is_biased(self, linear: LinearSpec) -> bool:
+        return self._spec.biased_parts.issuperset(linear.part_names)
+
+    def _bias_pieces(
+        self, layer: int, expert: int | None, linear: LinearSpec, shard: LayerShard
+    ) -> Iterator[tuple[StoredTensor, RowSlice]]:
+        sorted_like = self._sorted_like(layer, expert, linear)
+        for part, rows in linear.parts:
+            stored = self._model.part(layer, part, expert)
+            yield self._model.bias(stored.module), RowSlice(stored.module_rows.start, rows.held_by(shard), sorted_like)
 
     def _loaded_as(
         self, stored: StoredPart, layer: int, expert: int | None, linear: LinearSpec, part: Part
@@ -205,7 +240,7 @@ class ShardPlanner:
 
     def _add_norm(self, key: str, weights: StoredTensor) -> None:
         piece = (weights, RowSlice(0, range(weights.shape[0])))
-        self.slices.vectors[key] = VectorSlice((piece,), self._spec.family.norm_offset)
+        self.slices.vectors[key] = VectorSlice((piece,), self._spec.family.offset_of(key.rpartition(".")[2]))
 
 
 def _quantized(

@@ -14,7 +14,7 @@ from .weight_types import WeightTypes
 @dataclass(frozen=True, slots=True)
 class TableSize:
     nbytes: int  # with the final norm
-    lookup_bytes: int  # of an embedding that is not the head too
+    lookup_bytes: int  # of the embeddings that are not the head too
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +37,13 @@ class Sizer:
             own_form, *expert_forms = (self._form(index, owner) for owner in layer.owners)
             first_experts: dict[Hashable, int] = {}
             self._experts[index] = Counter(first_experts.setdefault(form, at) for at, form in enumerate(expert_forms))
-            form = (layer.linears, layer.experts, own_form, *expert_forms)
+            form = (layer.linears, layer.vectors, *layer.norms.items(), layer.experts, own_form, *expert_forms)
             self._like.append(firsts.setdefault(form, index))
 
     def tables(self, vocabulary: range, types: WeightTypes) -> TableSize:
         if (key := (vocabulary, types)) not in self._tables:
             slices = ShardPlanner(self.model, types).add_tables(vocabulary)
-            lookup_bytes = slices.matrices_of("embedding").nbytes if self.model.head else 0
+            lookup_bytes = slices.matrices_of(*self.model.lookup_tables).nbytes
             self._tables[key] = TableSize(slices.nbytes, lookup_bytes)
         return self._tables[key]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from qkernels import Arena, Backend, FusedWeight, Matrix, Rows, Weight, WeightSegment
+from qkernels import Arena, Backend, FusedWeight, Matrix, Rows, TorchBackend, Weight, WeightSegment
 
 from .formats import StoredMatrix
 from .shard_slices import ORDER_DTYPE, VECTOR_DTYPE, RowSlice, SegmentSlice, ShardSlices, VectorSlice
@@ -60,7 +60,8 @@ def _allocate(held: SegmentSlice, backend: Backend, arena: Arena) -> Iterator[tu
     if held.layout.codec.is_rotated:  # the transform pads the input
         zero_columns = (0, 0)
     if held.input == "direct":
-        yield WeightSegment(backend.allocate(held.layout, arena), None, zero_columns), held.pieces
+        matrix = (TorchBackend() if held.row_major else backend).allocate(held.layout, arena)
+        yield WeightSegment(matrix, None, zero_columns), held.pieces
         return
     orders = torch.stack([_input_order(source, held.columns) for source, _ in held.pieces]).to(
         arena.device, ORDER_DTYPE

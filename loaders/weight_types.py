@@ -7,7 +7,7 @@ import torch
 
 from qkernels import CODECS, Groups, WeightKind
 
-from .families import Part
+from .blocks import Part
 
 PartKinds = tuple[tuple[Part, WeightKind], ...]
 

@@ -66,7 +66,7 @@ class SigmoidRouter:
         preferences = scores.float().sigmoid() + self.bias
         if self.kept_groups == self.groups:
             return preferences
-        grouped = preferences.unflatten(1, (self.groups, -1))
+        grouped = torch.unflatten(preferences, 1, (self.groups, -1))
         merits = grouped.topk(2).values.sum(2)
         penalties = torch.full_like(merits, -torch.inf).scatter_(1, choose_experts(merits, self.kept_groups), 0)
         return (grouped + penalties[..., None]).flatten(1)

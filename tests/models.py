@@ -11,6 +11,7 @@ from transformers.masking_utils import eager_mask
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from qkernels import NF4_LEVELS
+from tests.newer_models import NEWER_MODELS
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -100,20 +101,32 @@ CHAT_TEMPLATE = (
 
 
 def write_model(name, folder):
-    """`name` is one of MODELS, or an entry like theirs."""
-    model_type, dtype, settings = MODELS[name] if isinstance(name, str) else name
+    """`name` is one of MODELS or NEWER_MODELS, or an entry like theirs."""
+    model_type, dtype, settings = (MODELS | NEWER_MODELS)[name] if isinstance(name, str) else name
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(COMMON | settings)))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    text = settings.get("text_config")
+    settings = settings | {"text_config": COMMON | text} if text else COMMON | settings
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(settings)))
+    model = _class_for(config).from_config(config)
     # Far from the usual initialization, so that attention is sharp and every norm and bias matters.
     for parameter_name, parameter in model.named_parameters():
         if parameter.ndim >= 2:
             parameter.data.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
+        elif parameter_name.endswith("A_log"):  # a slow decay, or a lost state would not show
+            parameter.data.normal_(-3, 0.5)
         else:
-            parameter.data.normal_(1 if "norm" in parameter_name else 0, 0.2)
+            parameter.data.normal_(1 if "norm" in parameter_name or parameter_name.endswith("scale") else 0, 0.2)
+    for buffer_name, buffer in model.named_buffers():
+        if buffer_name.endswith(("layer_scalar", "correction_bias")):
+            buffer.add_(0.2 * torch.randn_like(buffer))
     model.to(dtype).save_pretrained(folder, max_shard_size="300KB" if name == "llama-ragged" else "1GB")
     if name == "llama":
         byte_level_tokenizer().save_pretrained(folder)
+
+
+def _class_for(config):
+    reads_images = hasattr(config, "text_config")
+    return transformers.AutoModelForImageTextToText if reads_images else transformers.AutoModelForCausalLM
 
 
 def byte_level_tokenizer():
@@ -135,7 +148,8 @@ def byte_level_tokenizer():
 
 
 def prompt_ids(folder, length, seed=0):
-    vocab_size = json.loads((folder / "config.json").read_bytes())["vocab_size"]
+    config = json.loads((folder / "config.json").read_bytes())
+    vocab_size = config.get("text_config", config)["vocab_size"]
     return torch.randint(vocab_size, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
@@ -159,7 +173,8 @@ ROUND_TRIPS = {None: lambda weight: weight.float(), "fp8": fp8_round_trip, "nf4"
 
 def oracle(folder, quantization=None, quantize_head=False):
     """transformers in float32, its weights rounded by PyTorch's FP8 cast or as bitsandbytes does."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model_class = _class_for(transformers.AutoConfig.from_pretrained(folder))
+    model = model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     for name, parameter in model.requires_grad_(False).named_parameters():
         if "_proj.weight" in name:
             parameter.copy_(ROUND_TRIPS[quantization](parameter))

@@ -86,7 +86,7 @@ def logits_of(
     device = torch.device("cpu") if backend == "cpu" else DEVICE
     placement, kernels, meeting = placement_on(device, ranks, backend, dtype), load_backend(backend), Meeting(ranks)
     placement = replace(placement, rank_devices=rank_devices or placement.rank_devices)
-    limits = Limits({window: pages_for(len(token_ids), window) for window in spec.windows}, 37, 1)
+    limits = Limits({window: pages_for(len(token_ids), window) for window in spec.pools}, 37, 1)
 
     def run(rank):
         plan = plans[rank]

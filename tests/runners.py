@@ -17,7 +17,7 @@ def runner_of(folder, backend_name, backend, device, dtype, sequences, replays=T
     spec, [plan] = plans_of(folder, dtype, **options)
     placement = replace(placement_on(device, 1, backend_name, dtype), replays=replays)
     loaded_weights = load_rank_weights(plan, backend, device, lambda done: None)
-    caches = plan.empty_caches(dict.fromkeys(spec.windows, sequences * PAGES_EACH), device)
+    caches = plan.empty_caches(dict.fromkeys(spec.pools, sequences * PAGES_EACH), device)
     [load] = Load.for_each(placement, [plan])
     return ModelRunner(load, loaded_weights, caches, backend, Communicator(0, placement, None, backend))
 

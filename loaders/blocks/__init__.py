@@ -4,19 +4,35 @@ Sharding, the plan, the loader and the writers walk these declarations, and know
 """
 
 from .attention import AttentionSpec
-from .block import Axis, BlockSpec, CacheSpec, Dimension, LinearSpec
+from .block import STATE, Axis, BlockSpec, Dimension, Experts, LinearSpec, MixerSpec, Pool, VectorSpec
+from .delta import DeltaSpec
+from .latent import LatentAttentionSpec
 from .layer import LayerSpec
-from .mlp import MlpSpec
+from .layer_input import LayerInputSpec
+from .mlp import MLP, SHARED_MLP, MlpSpec
 from .moe import MoeSpec
+from .names import NormName, Part, VectorName
 
 __all__ = [
+    "MLP",
+    "SHARED_MLP",
+    "STATE",
     "AttentionSpec",
     "Axis",
     "BlockSpec",
-    "CacheSpec",
+    "DeltaSpec",
     "Dimension",
+    "Experts",
+    "LatentAttentionSpec",
+    "LayerInputSpec",
     "LayerSpec",
     "LinearSpec",
+    "MixerSpec",
     "MlpSpec",
     "MoeSpec",
+    "NormName",
+    "Part",
+    "Pool",
+    "VectorName",
+    "VectorSpec",
 ]

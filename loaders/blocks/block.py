@@ -2,11 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import Final, Literal
 
-from ..families import Experts, NormName, Part
+import torch
+
+from qkernels import CacheKind, CacheLayout, DeltaShape
+
+from ..rope import Rope
 from ..shard import LayerShard
+from .names import NormName, Part, VectorName
+
+STATE: Final = "state"
+# Layers with the same pool share their page tables. A pool is known by its layers' sliding window, which is None for
+# full attention, or it is the pool of recurrent states, whose pages each hold one sequence's state.
+Pool = int | None | Literal["state"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +29,7 @@ class Axis:
     # If given, this axis is sharded by way of that one, as KV heads follow query heads: each item serves consecutive
     # items of the other axis, and a rank holds the items that it needs.
     follows: "Axis | None" = None
+    as_in_layer: int | None = None  # if given, each rank has the range that it has in this earlier layer
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +60,8 @@ class LinearSpec:
     # The only part that reads this layer's output. If its columns are sorted for act-order, these rows are sorted
     # likewise, which saves gathering its input for every token.
     sorted_like: Part | None = None
+    wide: bool = False  # its result is float32
+    row_major: bool = False  # the block needs it as a plain tensor, and not in the backend's own order
 
     @property
     def part_names(self) -> tuple[Part, ...]:
@@ -70,22 +83,59 @@ class LinearSpec:
 
 
 @dataclass(frozen=True, slots=True)
-class CacheSpec:
-    """The shape of one rank's KV cache for a block."""
+class VectorSpec:
+    """A small float32 tensor. Its rows come in several runs, and a rank holds its share of each."""
 
-    kv_heads: int
-    head_dim: int
-    window: int | None  # layers with the same window share their page tables
+    name: VectorName
+    rows: tuple[Dimension, ...]
+    row_shape: tuple[int, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sum(run.size for run in self.rows), *self.row_shape
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    count: int
+    active: int  # for each token
+    size: int
+    normalized: bool  # the weights of the active ones add up to 1, before `factor`
+    factor: float = 1.0
+    # For a router that takes sigmoids and not a softmax: its groups of experts, and how many of them a token may use.
+    sigmoid_groups: tuple[int, int] | None = None
+    shared_size: int = 0  # of the expert that every token passes
+    has_switch: bool = False  # the shared expert has a gate
+    # As in Gemma 4: the router, the experts and the shared expert each have norms of their own.
+    has_own_norms: bool = False
 
 
 @dataclass(frozen=True)
 class BlockSpec(ABC):
-    """An attention or feed-forward block: a norm, the block, an optional second norm, and the residual add."""
-
-    norm_before: ClassVar[NormName]
-    norm_after: ClassVar[NormName]
+    """One block of a layer: a norm, the block, an optional second norm, and the residual add."""
 
     hidden_size: int
+    output_scale: float = field(default=1.0, kw_only=True)
+    eps_after: float | None = field(default=None, kw_only=True)  # of the second norm, if it is not the model's
+
+    @property
+    def norm_before(self) -> NormName | None:
+        """With None, the block gets the float32 residual stream as it is."""
+        return "before_mlp"
+
+    @property
+    def norm_after(self) -> NormName:
+        return "after_mlp"
+
+    @property
+    def is_partial(self) -> bool:
+        """True if the ranks' results are still to be summed."""
+        return True
+
+    @property
+    def sums(self) -> int:
+        """How many all-reduces of the hidden state it takes."""
+        return int(self.is_partial)
 
     @property
     @abstractmethod
@@ -100,15 +150,43 @@ class BlockSpec(ABC):
     @property
     def norms(self) -> Mapping[NormName, int]:
         """The norms that the block can have, with their lengths. The family says which of them exist."""
-        return dict.fromkeys((self.norm_before, self.norm_after), self.hidden_size)
+        return {name: self.hidden_size for name in (self.norm_before, self.norm_after) if name}
+
+    @property
+    def vectors(self) -> tuple[VectorSpec, ...]:
+        return ()
 
     @property
     def routing(self) -> Experts | None:
         return None
 
-    def cache(self, shard: LayerShard) -> CacheSpec | None:
-        return None
-
     @abstractmethod
     def activation_bytes(self, shard: LayerShard, itemsize: int) -> int:
         """Return an upper estimate of the block's activation bytes per token, on a rank with this shard."""
+
+
+@dataclass(frozen=True)
+class MixerSpec(BlockSpec):
+    """A block that mixes tokens, and so keeps a cache."""
+
+    # The earlier layer whose cache it reads, if it has none of its own.
+    cache_owner: int | None = field(default=None, kw_only=True)
+
+    @property
+    def norm_before(self) -> NormName:
+        return "before_attention"
+
+    @property
+    def norm_after(self) -> NormName:
+        return "after_attention"
+
+    @property
+    @abstractmethod
+    def pool(self) -> Pool: ...
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        return ()
+
+    @abstractmethod
+    def cache_layout(self, shard: LayerShard, kind: CacheKind, dtype: torch.dtype) -> CacheLayout | DeltaShape: ...

@@ -4,21 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..families import Experts, NormName, Part
 from ..shard import LayerShard
-from .attention import AttentionSpec
-from .block import Axis, BlockSpec, CacheSpec, LinearSpec
+from .block import Axis, BlockSpec, Dimension, Experts, LinearSpec, MixerSpec, VectorSpec
+from .names import NormName, Part
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: AttentionSpec
+    mixer: MixerSpec
     ffn: BlockSpec
     norm_names: tuple[NormName, ...]  # those that the family has
+    more_blocks: tuple[BlockSpec, ...] = ()
+    is_scaled: bool = False  # a stored number multiplies the whole residual stream at its end
 
     @property
     def blocks(self) -> tuple[BlockSpec, ...]:
-        return self.mixer, self.ffn
+        return self.mixer, self.ffn, *self.more_blocks
 
     @property
     def experts(self) -> Experts | None:
@@ -36,7 +37,12 @@ class LayerSpec:
     def norms(self) -> Mapping[NormName, int]:
         """The layer's norms, with their lengths."""
         lengths = {name: length for block in self.blocks for name, length in block.norms.items()}
-        return {name: lengths[name] for name in self.norm_names}
+        return {name: lengths[name] for name in self.norm_names if name in lengths}
+
+    @cached_property
+    def vectors(self) -> tuple[VectorSpec, ...]:
+        scale = [VectorSpec("layer_scale", (Dimension(1),))] * self.is_scaled
+        return (*(vector for block in self.blocks for vector in block.vectors), *scale)
 
     @cached_property
     def shapes(self) -> Mapping[Part, tuple[int, int]]:
@@ -59,6 +65,3 @@ class LayerSpec:
         """Return each part that may be quantized, with its expert's index or None."""
         linears = ((linear, owner) for owner in self.owners for linear in self.linears_of(owner) if linear.quantizable)
         return [(part, owner) for linear, owner in linears for part in linear.part_names]
-
-    def cache(self, shard: LayerShard) -> CacheSpec:
-        return self.mixer.cache(shard)

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import xxhash
 
-from qkernels import WHOLE_ROW, Groups, QuantizedKind
+from qkernels import GRID_KINDS, WHOLE_ROW, Groups, QuantizedKind
 
 from ..errors import QinferError
 from ..formats import Native, Scheme
@@ -18,9 +18,10 @@ from .checked_file import RESTORE, CheckedFile
 
 MANIFEST = "qinfer-manifest.json"
 # Every version up to this one must stay readable.
-FORMAT_VERSION = 2
-# A folder with no other kinds is written as version 1, so that older releases open it too.
-_VERSION_1_KINDS = {"fp8", "nf4", "int4", "int8"}
+FORMAT_VERSION = 3
+# The kinds that each earlier version can hold. A folder gets the lowest version that will do, for older releases' sake.
+_EARLIER_KINDS = {1: {"fp8", "nf4", "int4", "int8"}}
+_EARLIER_KINDS[2] = {*_EARLIER_KINDS[1], *GRID_KINDS.values(), "int2", "int3", "int5", "int6", "int7"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,12 +30,20 @@ class Manifest:
     shards: tuple[Shard, ...]  # one per rank
     files: tuple[CheckedFile, ...]
 
+    @property
+    def _lowest_version(self) -> int:
+        kinds = {scheme.kind for scheme in self.format.schemes.values()}
+        axes_vary = len({frozenset(layer) for layer in self.shards[0].own_layers.values()}) > 1
+        return min(
+            [FORMAT_VERSION, *(each for each, held in _EARLIER_KINDS.items() if kinds <= held and not axes_vary)]
+        )
+
     def write(self, folder: Path) -> None:
         modules = defaultdict(list)
         for module, scheme in self.format.schemes.items():
             modules[scheme].append(module)
         content = {
-            "format_version": 1 if {scheme.kind for scheme in modules} <= _VERSION_1_KINDS else 2,
+            "format_version": self._lowest_version,
             "quantization": self.format.quantization,
             "files": {file.path.name: _entry(file) for file in self.files},
             "cuts": list(map(_cuts, self.shards)),
@@ -93,19 +102,20 @@ def _scheme(entry: dict[str, Any]) -> Scheme:
 
 
 def _cuts(shard: Shard) -> dict[str, Any]:
-    """Serialize a shard. All layers must have the same axes; anything else needs a new version."""
+    """Serialize a shard. A layer that lacks an axis has null for it."""
     layers = list(shard.own_layers.values())
-    assert all(layer.keys() == layers[0].keys() for layer in layers)
-    by_axis = {axis: [span_text(layer[axis]) for layer in layers] for axis in layers[0]}
+    axes = dict.fromkeys(axis for layer in layers for axis in layer)
+    by_axis = {axis: [span_text(layer[axis]) if axis in layer else None for layer in layers] for axis in axes}
     return {"vocabulary": span_text(shard.vocabulary)} | by_axis
 
 
 def _shard(entry: dict[str, Any]) -> Shard:
     axes = [axis for axis in entry if axis != "vocabulary"]
-    layers = zip(*(map(parse_span, entry[axis]) for axis in axes), strict=True)
-    return Shard(
-        parse_span(entry["vocabulary"]), tuple(LayerShard(dict(zip(axes, own, strict=True))) for own in layers)
+    layers = (
+        LayerShard({axis: parse_span(span) for axis, span in zip(axes, spans, strict=True) if span is not None})
+        for spans in zip(*(entry[axis] for axis in axes), strict=True)
     )
+    return Shard(parse_span(entry["vocabulary"]), tuple(layers))
 
 
 def _entry(file: CheckedFile) -> dict[str, Any]:

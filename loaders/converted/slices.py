@@ -39,7 +39,7 @@ class Slice:
         rows, *columns = (
             range(s.start - own.start, s.stop - own.start) for s, own in zip(spans, self.spans, strict=True)
         )
-        return self.tensor.read_window(rows, *columns) if columns else self.tensor.read_rows(rows)
+        return self.tensor.read_window(rows, *columns) if len(columns) == 1 else self.tensor.read_rows(rows)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

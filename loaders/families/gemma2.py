@@ -1,5 +1,5 @@
 from ..settings import Settings
-from .family import ATTENTION, Family, slides, window_everywhere
+from .family import ATTENTION, Family, Scales, slides, window_everywhere
 
 
 def _window(config: Settings, layer: int) -> int | None:
@@ -24,7 +24,7 @@ GEMMA2 = Family(
     optional_keys=frozenset({"attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar"}),
     activation_key="hidden_activation",
     norm_offset=1.0,
-    scales_embedding=True,
+    scales=lambda config: Scales(embedding=config.count("hidden_size") ** 0.5),
     outgrows_float16=True,
     norms={
         "before_attention": "input_layernorm",
@@ -32,4 +32,5 @@ GEMMA2 = Family(
         "before_mlp": "pre_feedforward_layernorm",
         "after_mlp": "post_feedforward_layernorm",
     },
+    allows_unused_tensors=True,
 )

@@ -38,4 +38,5 @@ GEMMA3 = replace(
     rope=_rope,
     optional_keys=GEMMA2.optional_keys - {"attn_logit_softcapping"},
     norms={**GEMMA2.norms, **HEAD_NORMS},
+    text_class="Gemma3ForCausalLM",
 )

@@ -14,4 +14,6 @@ MISTRAL = Family(
         "sliding_window": 4096,
     },
     window=_window,
+    text_class="MistralForCausalLM",
+    allows_unused_tensors=True,
 )

@@ -1,5 +1,6 @@
+from ..blocks import Experts
 from ..settings import Settings
-from .family import EXPERT_LINEARS, Experts, Family, read_experts, window_everywhere
+from .family import EXPERT_LINEARS, Family, read_experts, window_everywhere
 
 
 def _experts(config: Settings, layer: int) -> Experts:
@@ -24,4 +25,5 @@ MIXTRAL = Family(
         **EXPERT_LINEARS,
     },
     routers=("block_sparse_moe.gate", "mlp.gate"),
+    allows_unused_tensors=True,
 )

@@ -10,4 +10,5 @@ PHI3 = Family(
         "mlp.gate_up_proj": ("gate", "up"),
         "mlp.down_proj": ("down",),
     },
+    allows_unused_tensors=True,
 )

@@ -18,4 +18,5 @@ QWEN2 = Family(
     },
     window=_window,
     biased=("query", "key", "value"),
+    allows_unused_tensors=True,
 )

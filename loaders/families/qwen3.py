@@ -6,4 +6,5 @@ QWEN3 = Family(
     window=QWEN2.window,
     bias_keys={"attention_bias": ATTENTION},
     norms={**NORMS, **HEAD_NORMS},
+    allows_unused_tensors=True,
 )

@@ -1,7 +1,8 @@
 from dataclasses import replace
 
+from ..blocks import Experts
 from ..settings import Settings
-from .family import Experts, read_experts, window_everywhere
+from .family import read_experts, window_everywhere
 from .qwen2 import QWEN2
 from .qwen3 import QWEN3
 

@@ -11,6 +11,7 @@ from .format import Format, Module, StoredMatrix
 from .fp8 import Fp8
 from .gptq import Gptq
 from .modelopt import read_modelopt
+from .mxfp4 import Mxfp4
 from .native import Native, NativeMatrix, Scheme
 from .plain import DecodedMatrix, PlainMatrix
 
@@ -34,6 +35,7 @@ _READERS: dict[str, Callable[[Settings], Format]] = {
     "fp8": Fp8.read,
     "fbgemm_fp8": Fp8.read,
     "modelopt": read_modelopt,
+    "mxfp4": Mxfp4.read,
     "compressed-tensors": CompressedTensors.read,
 }
 # The quantizers' own files, and the method of each if it names none. Some checkpoints have their settings only there.

@@ -26,6 +26,7 @@ _BAND_VALUES = 1 << 22
 class HfWriter:
     def __init__(self, model: StoredModel, types: WeightTypes, folder: Path) -> None:
         self._model, self._folder = model, folder
+        self.check_family(model.spec)
         first = model.part(0, *model.spec.layers[0].quantizable_parts()[0]).matrix
         if types.rotates or first.layout.codec.is_rotated:
             way_out = "Convert the 16-bit model that it was made from, with --quant gptq --format hf."
@@ -34,7 +35,7 @@ class HfWriter:
             logging.getLogger("qinfer").warning(
                 f"Other tools do not read rotated GPTQ, so it is written in 8 bits. For fewer: {way_out}"
             )
-        self._vectors = {usual_name(tensor.name): tensor for tensor in _norms(model)}
+        self._vectors = {usual_name(tensor.name): tensor for tensor in _vectors(model)}
         self._modules = _tables(model, types.head)
         for layer, spec in enumerate(model.spec.layers):
             for owner in spec.owners:
@@ -54,6 +55,14 @@ class HfWriter:
             for name, part in zip(names, parts, strict=True)
         ]
         self._targets = {name: tensor for file in self._files for name, tensor in file.tensors.items()}
+
+    @staticmethod
+    def check_family(spec: ModelSpec) -> None:
+        """Raise if no model of this architecture can be written. It needs no weights."""
+        if spec.family.why_no_export:
+            cannot_export(spec.family.why_no_export)
+        if not spec.family.exports_experts and any(layer.experts for layer in spec.layers):
+            cannot_export("other tools read this family's experts only from one stacked tensor")
 
     @staticmethod
     def check_calibration(spec: ModelSpec, kind: WeightKind) -> None:
@@ -99,7 +108,7 @@ class HfWriter:
         linears = model.spec.layers[layer].linears_of(expert)
         linear_of = {part: linear for linear in linears for part in linear.part_names}
         missing = set(linear_of)
-        for suffix, parts in family.modules(of_an_expert=expert is not None).items():
+        for suffix, parts in family.modules(of_an_expert=expert is not None):
             if missing.issuperset(parts):
                 missing.difference_update(parts)
                 name = family.layer.format(layer) + suffix.format(expert)
@@ -147,13 +156,15 @@ class HfWriter:
 
 def _tables(model: StoredModel, kind: WeightKind) -> list[Export]:
     tables = {model.spec.family.embedding: model.embedding, model.spec.family.head: model.head}
-    return [
-        Export(name, each.quantized(kind, Groups()), range(model.spec.vocab_size))
-        for name, each in tables.items()
-        if each
-    ]
+    matrices = {name: each.quantized(kind, Groups()) for name, each in tables.items() if each}
+    matrices |= {each.module.name: each for each in (model.layer_table, model.layer_projection) if each}
+    return [Export(name, each, range(each.layout.rows)) for name, each in matrices.items()]
 
 
-def _norms(model: StoredModel) -> Iterator[StoredTensor]:
+def _vectors(model: StoredModel) -> Iterator[StoredTensor]:
     yield model.final_norm()
-    yield from (model.norm(layer, norm) for layer, spec in enumerate(model.spec.layers) for norm in spec.norms)
+    if model.layer_table:
+        yield model.layer_input_norm()
+    for index, layer in enumerate(model.spec.layers):
+        yield from (model.norm(index, norm) for norm in layer.norms)
+        yield from (model.vector(index, vector) for vector in layer.vectors)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from ..families import TEXT_PARTS
 from ..model import StoredModel
 from ..settings import is_bare_utf8, read_json
 from ..text_files import tokenizer_files_in
@@ -35,9 +36,9 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 def write_text_files(model: StoredModel, folder: Path, config_additions: Mapping[str, Any]) -> list[Path]:
     """Write the config with its overrides, and copy the tokenizer. Return the files at the top of the folder."""
     config = {key: value for key, value in model.spec.config.values.items() if key not in _OUTDATED_KEYS}
-    if read_json(model.folder / "config.json").get("model_type") == "gemma3":
+    if read_json(model.folder / "config.json").get("model_type") in TEXT_PARTS:
         logging.getLogger("qinfer").warning("The model also reads images. Only its text part is converted.")
-        config["architectures"] = ["Gemma3ForCausalLM"]
+        config["architectures"] = list(filter(None, [model.spec.family.text_class]))
     written = [folder / "config.json"]
     write_json(written[0], config | {"tie_word_embeddings": model.head is None, **config_additions})
 

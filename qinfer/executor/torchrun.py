@@ -18,7 +18,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, astuple, fields, replace
 from datetime import timedelta
 from functools import partial
 from types import TracebackType
@@ -119,7 +119,7 @@ class Rendezvous:
         """Raise unless all ranks have the same model and plan. Norm weights, quick to read, tell like models apart."""
         model, spec = budget.plans[0].model, budget.spec
         ranks = [(plan.shard, plan.types, plan.caches, plan.weight_bytes) for plan in budget.plans]
-        numbers = [value for name in spec.__slots__ if isinstance(value := getattr(spec, name), int | float | str)]
+        numbers = [value for each in fields(spec) if isinstance(value := getattr(spec, each.name), int | float | str)]
         norms = [each.read().tolist() for each in (model.norm(0, spec.layers[0].mixer.norm_before), model.final_norm())]
         own = repr((ranks, numbers, spec.layers, norms, budget.placement.backend))
         digests = self._exchange("plan", xxhash.xxh3_64_hexdigest(own.encode()))

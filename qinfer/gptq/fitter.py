@@ -4,8 +4,9 @@ Two residual streams pass through the model's own blocks: that of the unquantize
 quantized so far. They wait in host memory, and go to the device a batch at a time.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,13 +16,15 @@ from torch import Tensor
 
 from qkernels import CODECS, CpuBackend, InputTransform, TorchBackend, why_no_cpu_backend
 
-from ..loaders import BlockSpec, CalibrationStore, LinearSpec, MoeSpec
-from ..model.rank import Rank
+from ..loaders import BlockSpec, CalibrationStore, LinearSpec, MoeSpec, read_vector
+from ..model.mlp import Mlp
+from ..model.moe import MixtureOfExperts
+from ..model.rank import Rank, StepContext
 from ..model.sublayer import Sublayer, build_block
-from ..probe.blocks import cache_for, expert_shares, step_for
+from ..probe.blocks import cache_for, step_for
 from .moments import Moments
 from .plain import quantize_plain
-from .recording import RecordingLinear, RecordingWeights
+from .recording import Matrices, RecordingLinear, RecordingWeights
 from .rotated import choose_factors, quantize_to_grid
 
 _BATCH_TOKENS = 1024
@@ -40,12 +43,28 @@ class Streams(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Extras:
+    """What the layers of Gemma 4 E2B and E4B read besides the residual stream."""
+
+    layer_inputs: Callable[[slice, int], Tensor] | None = None
+    # The cache of each layer that later ones read, in host memory: by layer, stream and the first token of a batch.
+    caches: dict[tuple[int, int, int], list[Tensor]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
 class _Side:
     """One block of one of the two models, with that model's stream."""
 
+    number: int  # of its stream
     stream: Tensor
     sublayer: Sublayer
     linears: dict[str, RecordingLinear]
+    forward: Callable[[Tensor, StepContext], Tensor]  # the block, or the part of it that is being fitted
+
+    @property
+    def mixture(self) -> MixtureOfExperts:
+        assert isinstance(self.sublayer.block, MixtureOfExperts)
+        return self.sublayer.block
 
 
 class LayerFitter:
@@ -57,10 +76,11 @@ class LayerFitter:
         window_tokens: int,
         device: torch.device,
         on_fitted: Callable[[int], None],
+        extras: Extras | None = None,
     ) -> None:
         """`on_fitted` is given the number of weights in each matrix that is finished."""
         self._store, self._index, self._streams = store, index, streams
-        self._device, self._on_fitted = device, on_fitted
+        self._device, self._on_fitted, self._extras = device, on_fitted, extras or Extras()
         backend = CpuBackend() if device.type == "cpu" and not why_no_cpu_backend() else TorchBackend()
         self._layer, self._rank = store.source.spec.layers[index], Rank(backend, device)
         self._rotates = CODECS[store.scheme.kind].is_rotated
@@ -81,51 +101,74 @@ class LayerFitter:
                 self._fit_experts(block)
             else:
                 self._fit_block(block)
+        if (scale := read_vector(self._store.source, self._index, "layer_scale")) is not None:
+            for stream in self._streams:
+                stream *= scale
         self._store.end_layer(self._index)
 
     def _fit_block(self, block: BlockSpec) -> None:
-        sides, (*inner, last) = self._sides(block, None), block.linears
-        for linear in inner:
-            self._fit_inner(linear, None, sides, ((batch, None) for batch in self._batches))
-        self._fit_last(last, sides)
+        sides, (*inner, last) = self._sides(block), block.linears
+        for linear in (each for each in inner if each.quantizable):
+            self._fit_inner(linear, None, sides, self._all_tokens())
+        layers = self._store.source.spec.layers
+        if block is self._layer.mixer and any(layer.mixer.cache_owner == self._index for layer in layers):
+            for side, batch in itertools.product(sides, self._batches):
+                self._input(last, side, batch)
+                kept = [tensor.to("cpu", copy=True) for tensor in self._cache.tensors]
+                self._extras.caches[self._index, side.number, batch.start] = kept
+        if last.quantizable:
+            self._fit_last(last, sides)
+        else:
+            for side, batch in itertools.product(sides, self._batches):
+                side.stream[batch] += side.sublayer.finish(self._run(side, batch)).cpu()
 
     def _fit_experts(self, block: MoeSpec) -> None:
         """Fit each expert on the tokens that the quantized model routes to it, weighted by their routing weights."""
-        router = RecordingWeights(self._store, self._index, None, self._device, {}).linear(block.linears[0])
-        sides = self._sides(block.expert, 0)
-        shares = [torch.cat([self._shares(block, router, side, batch) for batch in self._batches]) for side in sides]
+        whole = self._sides(block)
+        shares = [
+            torch.cat([side.mixture.routing(self._normalized(side, batch)).shares().cpu() for batch in self._batches])
+            for side in whole
+        ]
         totals = [torch.zeros_like(stream) for stream in self._streams]
         if self._rotates:
-            self._share_factors(block, sides[1])
+            self._share_factors(block, whole[1])
 
         def routed(own_shares: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
             for tokens in filter(len, own_shares.nonzero().flatten().split(_BATCH_TOKENS)):
                 yield tokens, own_shares[tokens].to(self._device)
 
         for expert in range(block.experts.count):
-            sides = self._sides(block.expert, expert) if expert else sides
-            for linear in block.expert.linears:
+            matrices: Matrices = {}
+            sides = [self._expert_side(block, side, expert, matrices) for side in whole]
+            for linear in block.expert_linears:
                 samples = ((tokens, share.square()) for tokens, share in routed(shares[1][:, expert]))
                 self._fit_inner(linear, expert, sides, samples)
             for side, own_shares, total in zip(sides, shares, totals, strict=True):
                 for tokens, share in routed(own_shares[:, expert]):
                     total[tokens] += (self._run(side, tokens) * share[:, None]).cpu()
-        for side, total in zip(sides, totals, strict=True):
-            for batch in self._batches:
-                side.stream[batch] += side.sublayer.finish(total[batch].to(self._device)).cpu()
+        for linear in block.shared.linears if block.shared else ():
+            self._fit_inner(linear, None, list(map(_shared_side, whole)), self._all_tokens())
+        for (side, total), batch in itertools.product(zip(whole, totals, strict=True), self._batches):
+            result = side.mixture.finish(self._normalized(side, batch), total[batch].to(self._device))
+            side.stream[batch] += side.sublayer.finish(result).cpu()
+
+    def _expert_side(self, block: MoeSpec, side: _Side, expert: int, matrices: Matrices) -> _Side:
+        weights = RecordingWeights(self._store, self._index, expert, self._device, matrices)
+        mlp = Mlp(block.expert, weights, self._rank)
+        return replace(side, linears=weights.linears, forward=lambda x, step: mlp(side.mixture.expert_input(x)))
 
     def _share_factors(self, block: MoeSpec, side: _Side) -> None:
         """Choose the factors of the input that all experts read, from all tokens and all experts' weights."""
         linear, device = block.expert.linears[0], self._device
         inputs, weights = torch.zeros(2, linear.columns.size, device=device)
         for batch in self._batches:
-            inputs += self._input(linear, side, batch).square().sum(0)
+            inputs += side.mixture.expert_input(self._normalized(side, batch)).square().sum(0)
         for expert in range(block.experts.count):
             weights += self._store.linear(self._index, linear.part_names, expert, device)[0].square().mean(0)
         self._shared_factors[linear.name] = choose_factors(inputs, weights / block.experts.count)
 
-    def _shares(self, block: MoeSpec, router: RecordingLinear, side: _Side, batch: slice) -> Tensor:
-        return expert_shares(block, router(side.sublayer.normalize(side.stream[batch].to(self._device)))).cpu()
+    def _all_tokens(self) -> Iterator[tuple[slice, None]]:
+        return ((batch, None) for batch in self._batches)
 
     def _fit_inner(
         self,
@@ -159,9 +202,9 @@ class LayerFitter:
             exact_stream, quantized_stream = (side.stream[batch].to(self._device) for side in sides)
             target = F.linear(exact, original.weight)
             result = target if original.bias is None else target + original.bias
-            next_exact = exact_stream + exact_side.sublayer.finish(result)
+            next_exact = exact_stream + exact_side.sublayer.finish(result.clone())
             if not has_norm:  # behind a norm, the matrix cannot correct the stream directly
-                target = target + (exact_stream - quantized_stream)
+                target = target + (exact_stream - quantized_stream) / exact_side.sublayer.output_scale
             # The next norm divides by this. Unweighted, a few huge activations would be all that is fitted.
             sizes = (result if has_norm else next_exact).square().mean(1)
             moments.add(quantized, target, 1 / (sizes + self._store.source.spec.norm_eps))
@@ -182,7 +225,7 @@ class LayerFitter:
             factors = self._shared_factors.get(linear.name)
             if factors is None:
                 factors = choose_factors(moments.hessian().diagonal(), exact.square().mean(0))
-            factors = self._store.write_factors(self._index, linear.name, expert, factors)
+            factors = self._store.write_factors(self._index, linear, expert, factors)
             weight = quantize_to_grid(exact, moments, scheme.kind, factors)
             decoded = InputTransform(factors).restore(weight.decode(), exact.shape[1])
         else:
@@ -192,21 +235,35 @@ class LayerFitter:
         sides[1].linears[linear.name].weight = decoded
         self._on_fitted(exact.numel())
 
-    def _sides(self, block: BlockSpec, expert: int | None) -> list[_Side]:
+    def _sides(self, block: BlockSpec) -> list[_Side]:
         """Build the block twice, in the order of the streams. Both begin with the unquantized weights."""
-        sides, matrices = [], dict[str, tuple[Tensor, Tensor | None]]()
-        for stream in self._streams:
-            weights = RecordingWeights(self._store, self._index, expert, self._device, matrices)
+        sides, matrices = [], Matrices()
+        for number, stream in enumerate(self._streams):
+            weights = RecordingWeights(self._store, self._index, None, self._device, matrices)
             built = build_block(block, self._layer.whole, weights, self._cache, self._rank)
-            sides.append(_Side(stream, Sublayer(block, built, weights, self._rank), weights.linears))
+            sides.append(_Side(number, stream, Sublayer(block, built, weights, self._rank), weights.linears, built))
         return sides
 
     def _input(self, linear: LinearSpec, side: _Side, tokens: Tokens) -> Tensor:
         return side.linears[linear.name].input_during(partial(self._run, side, tokens))
 
+    def _normalized(self, side: _Side, tokens: Tokens) -> Tensor:
+        return side.sublayer.normalize(side.stream[tokens].to(self._device))
+
     def _run(self, side: _Side, tokens: Tokens) -> Tensor:
         """Return the block's result for these tokens."""
-        hidden = side.stream[tokens].to(self._device)
+        x, owner = self._normalized(side, tokens), self._layer.mixer.cache_owner
         # An expert's tokens are not whole windows, but experts ignore the step context, so any will do.
-        step = self._steps.get(len(hidden), self._steps[self._batches[0].stop])
-        return side.sublayer.block(side.sublayer.normalize(hidden), step)
+        step = self._steps.get(len(x), self._steps[self._batches[0].stop])
+        if isinstance(tokens, slice):
+            if inputs := self._extras.layer_inputs:
+                step.layer_input = lambda layer: inputs(tokens, layer).to(self._device)
+            if owner is not None:
+                kept = self._extras.caches[owner, side.number, tokens.start]
+                for tensor, values in zip(self._cache.tensors, kept, strict=True):
+                    tensor.copy_(values)
+        return side.forward(x, step)
+
+
+def _shared_side(side: _Side) -> _Side:
+    return replace(side, forward=lambda x, step: side.mixture.shared(x))

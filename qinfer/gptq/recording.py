@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qkernels import Norm
+from ..loaders import CalibrationStore, LinearSpec
+from ..probe.blocks import FloatWeights
 
-from ..loaders import CalibrationStore, LinearSpec, read_norm
+# Weights and biases, by the name of their linear layer.
+Matrices = dict[str, tuple[Tensor, Tensor | None]]
 
 
 class _InputRecordedError(Exception):
@@ -40,7 +41,7 @@ class RecordingLinear:
         return x
 
 
-class RecordingWeights:
+class RecordingWeights(FloatWeights):
     """The weights of one layer, or of one of its experts, read from the checkpoint as blocks ask for them."""
 
     def __init__(
@@ -49,10 +50,11 @@ class RecordingWeights:
         layer: int,
         expert: int | None,
         device: torch.device,
-        shared: dict[str, tuple[Tensor, Tensor | None]],
+        shared: Matrices,
     ) -> None:
         """Instances with the same `shared` dict share each matrix, until one of them replaces it."""
-        self._store, self._layer, self._expert, self._device, self._shared = store, layer, expert, device, shared
+        super().__init__(store.source, layer, expert, device)
+        self._store, self._shared = store, shared
         self.linears: dict[str, RecordingLinear] = {}
 
     def linear(self, spec: LinearSpec) -> RecordingLinear:
@@ -63,10 +65,3 @@ class RecordingWeights:
 
     def fused_linear(self, spec: LinearSpec) -> tuple[RecordingLinear, None]:
         return self.linear(spec), None
-
-    def experts(self, spec: LinearSpec, count: int) -> NoReturn:
-        raise NotImplementedError("experts are calibrated one at a time, since all of them would not fit in float32")
-
-    def norm(self, name: str) -> Norm | None:
-        weight = read_norm(self._store.source, self._layer, name, self._device)
-        return None if weight is None else Norm(weight, self._store.source.spec.norm_eps)

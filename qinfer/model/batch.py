@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from qkernels import NO_SLOT, PAGE_TOKENS, PagedBatch
+from qkernels import NO_SLOT, PAGE_TOKENS, PagedBatch, StateBatch
 
+from ..loaders import STATE, Pool
 from ..planning.paging import Window
 
 # Triton compiles a kernel anew for a pointer that is not aligned to 16 bytes.
@@ -36,6 +37,9 @@ class Chunk:
     pages: Mapping[Window, PageTable]  # page tables, which reach at least to its last token
     rope_length: int  # RoPE takes the sequence to be at least this long
     logit_rows: int  # logits are wanted for this many of the last tokens
+    # With recurrent states: the slot that it starts from, and those that get the states after its last tokens.
+    state_source: int = NO_SLOT
+    state_targets: Sequence[int] = ()
 
 
 class Header(NamedTuple):
@@ -57,26 +61,29 @@ class Batch:
     rope_lengths: Tensor
     logit_rows: Tensor  # only the first `logit_count` mean anything
     paged: Mapping[Window, PagedBatch]
+    states: StateBatch | None
 
     @classmethod
-    def unpack(cls, header: Header, body: Tensor, windows: Sequence[Window]) -> Self:
+    def unpack(cls, header: Header, body: Tensor, pools: Sequence[Pool]) -> Self:
         """Return a batch of views into `body`. Their offsets depend only on the numbers of tokens and sequences."""
         tokens, sequences = header.tokens, header.sequences
         sections, start = [], 0
-        for size in (*[tokens] * 4, sequences + 1, sequences, *[tokens, sequences] * len(windows)):
+        for size in (*[tokens] * 4, sequences + 1, sequences, *[tokens, sequences] * len(pools)):
             sections.append(body[start : start + size])
             start += _aligned(size)
         pages = body[start:]
-        token_ids, positions, rope_lengths, logit_rows, starts, lengths, *pools = sections
-        paged = {
-            window: PagedBatch(slots, starts, lengths, pages, page_starts, header.decode_count, header.longest_query)
-            for window, slots, page_starts in zip(windows, pools[0::2], pools[1::2], strict=True)
-        }
-        return cls(token_ids, positions, rope_lengths, logit_rows, paged)
+        token_ids, positions, rope_lengths, logit_rows, starts, lengths, *of_pools = sections
+        paged, states, shape = {}, None, (header.decode_count, header.longest_query)
+        for pool, slots, of_sequences in zip(pools, of_pools[0::2], of_pools[1::2], strict=True):
+            if pool == STATE:
+                states = StateBatch(starts, of_sequences, slots, *shape)
+            else:
+                paged[pool] = PagedBatch(slots, starts, lengths, pages, of_sequences, *shape)
+        return cls(token_ids, positions, rope_lengths, logit_rows, paged, states)
 
 
-def pack_batch(chunks: Sequence[Chunk], windows: Sequence[Window], padding: int = 0) -> tuple[Header, Tensor]:
-    """Pack chunks, one-token ones first. `padding` adds dummy one-token chunks, which do not touch the KV cache."""
+def pack_batch(chunks: Sequence[Chunk], pools: Sequence[Pool], padding: int = 0) -> tuple[Header, Tensor]:
+    """Pack chunks, one-token ones first. `padding` adds dummy one-token chunks, which touch no cache."""
     lengths = [len(chunk.token_ids) for chunk in chunks]
     counts, first_positions = np.array(lengths), np.array([chunk.start for chunk in chunks])
     ends = counts.cumsum()
@@ -94,11 +101,20 @@ def pack_batch(chunks: Sequence[Chunk], windows: Sequence[Window], padding: int 
         _section(np.concatenate([ends - counts, np.arange(len(owners), tokens + 1)]), sequences + 1),
         _section(first_positions + counts, sequences),
     ]
-    tables = [chunk.pages[window] for window in windows for chunk in chunks]
+    tables = [chunk.pages[pool] for pool in pools if pool != STATE for chunk in chunks]
     pages, table_lengths = np.frombuffer(b"".join(tables), np.int32), np.array(list(map(len, tables)))
-    for page_starts in (table_lengths.cumsum() - table_lengths).reshape(len(windows), -1):
-        slots = pages[page_starts[owners] + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-        sections += [_section(slots, tokens, NO_SLOT), _section(page_starts, sequences)]
+    starts_by_window = iter((table_lengths.cumsum() - table_lengths).reshape(-1, len(chunks)))
+    for pool in pools:
+        if pool == STATE:
+            targets = np.full(len(owners), NO_SLOT)
+            saves = following < np.array([len(chunk.state_targets) for chunk in chunks])[owners]
+            targets[saves] = [slot for chunk in chunks for slot in chunk.state_targets]
+            sources = np.array([chunk.state_source for chunk in chunks])
+            sections += [_section(targets, tokens, NO_SLOT), _section(sources, sequences, NO_SLOT)]
+        else:
+            page_starts = next(starts_by_window)
+            slots = pages[page_starts[owners] + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+            sections += [_section(slots, tokens, NO_SLOT), _section(page_starts, sequences)]
     body = np.concatenate([*sections, pages])
 
     longest = max(lengths)

@@ -37,6 +37,8 @@ class StepContext:
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
+        # In a model whose layers have embeddings of their own, it gives those of one layer.
+        self.layer_input: Callable[[int], Tensor] | None = None
         self._rotations: dict[Rotary, Rotation] = {}
 
     def rotation(self, rotary: Rotary) -> Rotation:

@@ -29,4 +29,9 @@ class Rotary:
                 frequencies = frequencies * (1 + rope.growth * excess / rope.long_after) ** self._growth_exponents
         angles = positions[:, None] * frequencies
         cos, sin = angles.cos(), angles.sin()
-        return Rotation(cos, sin) if rope.amplitude == 1 else Rotation(cos * rope.amplitude, sin * rope.amplitude)
+        if rope.amplitude != 1:
+            cos, sin = cos * rope.amplitude, sin * rope.amplitude
+        if rope.query_scaling is None:
+            return Rotation(cos, sin)
+        beta, period = rope.query_scaling
+        return Rotation(cos, sin, (positions // period).float().log1p_().mul_(beta).add_(1))

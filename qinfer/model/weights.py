@@ -2,32 +2,48 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from qkernels import FLOAT16_LIMIT, HADAMARD_BLOCK, ExpertWeights, FusedWeight, InputTransform, Norm
+from qkernels import HADAMARD_BLOCK, FusedWeight, InputTransform, Norm
 
-from ..loaders import LayerShard, LinearSpec, ModelSpec, RankWeights
+from ..loaders import LayerShard, LinearSpec, ModelSpec, MoeSpec, RankWeights
+from .experts import ExpertLinear, Experts, PackedExperts
+from .narrowing import multiply_in
 from .rank import Rank
 
 Linear = Callable[[Tensor], Tensor]
+_T = TypeVar("_T")
+
+
+def required(value: _T | None) -> _T:
+    """Return something that is optional in general, but that this block's declaration makes sure of."""
+    assert value is not None
+    return value
 
 
 class WeightSource(Protocol):
     """One layer's weights."""
+
+    norm_eps: float
 
     def linear(self, spec: LinearSpec) -> Linear: ...
 
     def fused_linear(self, spec: LinearSpec) -> tuple[Linear, InputTransform | None]:
         """Return a linear layer without its input's transform, for the kernel that makes the input to apply it."""
 
-    def experts(self, spec: LinearSpec, count: int) -> tuple[ExpertWeights, InputTransform | None]:
-        """Return the matrices of all experts, and the transform that their input must have had."""
+    def experts(self, spec: MoeSpec) -> Experts: ...
 
-    def norm(self, name: str) -> Norm | None:
-        """Return None if the family has no such norm."""
+    def matrix(self, spec: LinearSpec) -> Tensor:
+        """Return the values of a `row_major` layer."""
+
+    def norm(self, name: str, eps: float | None = None) -> Norm | None:
+        """Return None if the layer has no such norm."""
+
+    def vector(self, name: str) -> Tensor | None:
+        """Return None if the layer has no such vector."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,15 +53,10 @@ class PackedLinear:
     matrix: FusedWeight
     bias: Tensor | None
     dtype: torch.dtype
+    wide: bool = False  # its result is float32 in any case
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.dtype == self.dtype:
-            y = self.matrix.multiply(x)
-        elif not x.numel():  # an empty shard has no largest value
-            y = self.matrix.multiply(x.to(self.dtype), wide=True)
-        else:
-            scales = (x.abs().amax(dim=1, keepdim=True) / FLOAT16_LIMIT).clamp(min=1)
-            y = self.matrix.multiply((x / scales).to(self.dtype), wide=True).mul_(scales)
+        y = multiply_in(self.dtype, self.matrix.multiply, x, self.wide)
         return y if self.bias is None else y.add_(self.bias)
 
 
@@ -55,35 +66,54 @@ class PackedWeights:
     def __init__(
         self, unused: RankWeights, prefix: str, shard: LayerShard, spec: ModelSpec, dtype: torch.dtype, rank: Rank
     ) -> None:
-        self._unused, self._prefix, self._shard, self._eps = unused, prefix, shard, spec.norm_eps
+        self._unused, self._prefix, self._shard, self.norm_eps = unused, prefix, shard, spec.norm_eps
         self._backend, self._dtype, self._tp_rank = rank.backend, dtype, rank.tp_rank
+        self.waits_for_host = False  # for the experts that it has handed out
 
     def linear(self, spec: LinearSpec) -> Linear:
         linear, transform = self.fused_linear(spec)
         return (lambda x: linear(self._backend.transform(x, transform))) if transform else linear
 
     def fused_linear(self, spec: LinearSpec) -> tuple[Linear, InputTransform | None]:
-        name = self._prefix + spec.name
-        bias = self._unused.vectors.pop(f"{name}.bias", None)
-        # A row-parallel layer's output is all-reduced, so only the first rank adds the bias.
-        own_bias = None if spec.is_row_parallel and self._tp_rank else bias
-        return PackedLinear(self._unused.matrices.pop(name), own_bias, self._dtype), self._transform(spec)
+        matrix = self._unused.matrices.pop(self._prefix + spec.name)
+        return PackedLinear(matrix, self._bias(spec), self._dtype, spec.wide), self._transform(spec)
 
-    def experts(self, spec: LinearSpec, count: int) -> tuple[ExpertWeights, InputTransform | None]:
-        names, transform = (f"{self._prefix}{expert}.{spec.name}" for expert in range(count)), self._transform(spec)
-        if transform and spec.has_input_per_expert:
-            transform = replace(transform, factors=transform.factors.view(count, -1))
-        return self._backend.join_experts([self._unused.matrices.pop(name) for name in names]), transform
+    def experts(self, spec: MoeSpec) -> Experts:
+        gate_up, down = (self._expert_linear(linear, spec.experts.count) for linear in spec.expert_linears)
+        experts = PackedExperts(gate_up, down, spec.expert.activation, self._dtype, self._backend)
+        self.waits_for_host |= experts.waits_for_host
+        return experts
+
+    def matrix(self, spec: LinearSpec) -> Tensor:
+        [segment] = self._unused.matrices.pop(self._prefix + spec.name).segments
+        [values] = segment.matrix.tensors
+        return values
 
     def table(self, name: str) -> tuple[FusedWeight, InputTransform | None]:
-        factors = self._unused.vectors.pop(f"{name}.input_factors", None)
+        factors = self.vector(f"{name}.input_factors")
         return self._unused.matrices.pop(name), None if factors is None else InputTransform(factors)
 
-    def norm(self, name: str) -> Norm | None:
-        weight = self._unused.vectors.pop(self._prefix + name, None)
-        return None if weight is None else Norm(weight, self._eps)
+    def norm(self, name: str, eps: float | None = None) -> Norm | None:
+        weight = self.vector(name)
+        return None if weight is None else Norm(weight, eps or self.norm_eps)
+
+    def vector(self, name: str) -> Tensor | None:
+        return self._unused.vectors.pop(self._prefix + name, None)
+
+    def _expert_linear(self, spec: LinearSpec, count: int) -> ExpertLinear:
+        matrices = [self._unused.matrices.pop(f"{self._prefix}{expert}.{spec.name}") for expert in range(count)]
+        transform, bias = self._transform(spec), self._bias(spec)
+        if transform and spec.has_input_per_expert:
+            transform = replace(transform, factors=transform.factors.view(count, -1))
+        bias = None if bias is None else bias.view(count, matrices[0].rows)
+        return ExpertLinear(self._backend.join_experts(matrices), transform, bias)
+
+    def _bias(self, spec: LinearSpec) -> Tensor | None:
+        bias = self.vector(f"{spec.name}.bias")
+        # A row-parallel layer's output is all-reduced, so only the first rank adds the bias.
+        return None if spec.is_row_parallel and self._tp_rank else bias
 
     def _transform(self, spec: LinearSpec) -> InputTransform | None:
-        factors = self._unused.vectors.pop(f"{self._prefix}{spec.name}.input_factors", None)
+        factors = self.vector(f"{spec.name}.input_factors")
         offset = spec.columns.held_by(self._shard).start % HADAMARD_BLOCK
         return None if factors is None else InputTransform(factors, offset)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from qkernels import REPLAYED_SIZES, SCRATCH_BYTES, SORTED_ROWS, band_bytes
+from qkernels import REPLAYED_SIZES, SCRATCH_BYTES, SORTED_ROWS, CacheLayout, band_bytes
 
 from ..loaders import ModelSpec
 from .placement import Placement
@@ -49,7 +49,7 @@ def step_bytes(
     recorded, own_logits = 0, 2 * len(plan.shard.vocabulary) * itemsize
     if placement.replays and runs_triton:
         rows = min(2 * sequences, max(REPLAYED_SIZES["triton"]))
-        recorded = rows * (token_bytes + own_logits) + scratch + len(plan.caches) * _GRAPH_LAYER_BYTES
+        recorded = rows * (token_bytes + own_logits) + scratch + len(plan.shard.own_layers) * _GRAPH_LAYER_BYTES
     elif placement.replays and placement.backend == "cpu":
         recorded = sum(REPLAYED_SIZES["cpu"]) * (_CPU_GRAPH_COPIES * token_bytes + own_logits)
     return max(tokens * token_bytes, logits) + scratch + recorded
@@ -59,7 +59,7 @@ def _token_bytes(spec: ModelSpec, plan: RankPlan, itemsize: int) -> int:
     """Return activation bytes per token: a few copies of the hidden state, plus what the largest block needs."""
     own = plan.shard.own_layers.items()
     in_blocks = (block.activation_bytes(shard, itemsize) for index, shard in own for block in spec.layers[index].blocks)
-    return 6 * spec.hidden_size * _FLOAT + max(in_blocks)
+    return (2 * spec.hidden_size + 4 * spec.embedded_width) * _FLOAT + max(in_blocks)
 
 
 def _logit_row_bytes(spec: ModelSpec, vocabularies: Sequence[int], rank: int, itemsize: int) -> int:
@@ -76,5 +76,6 @@ def _logit_row_bytes(spec: ModelSpec, vocabularies: Sequence[int], rank: int, it
 
 def attention_copy_bytes(plan: RankPlan, placement: Placement) -> int:
     """Return bytes per token of context for the torch backend's float32 copies of one layer's keys and values."""
-    features = max(cache.kv_heads * cache.head_dim for cache in plan.caches.values())
+    paged = (cache for cache in plan.caches.values() if isinstance(cache, CacheLayout))
+    features = max((cache.kv_heads * (cache.head_dim + (cache.value_dim or 0)) for cache in paged), default=0)
     return 3 * features * _FLOAT if placement.backend == "torch" else 0

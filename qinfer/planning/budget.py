@@ -8,10 +8,10 @@ from functools import cached_property
 from qkernels import PAGE_TOKENS
 
 from ..config.options import GIB, Options
-from ..loaders import ModelSpec, OutOfMemoryError
+from ..loaders import STATE, ModelSpec, OutOfMemoryError, Pool
 from .activations import attention_copy_bytes, step_bytes
 from .hardware import Machine
-from .paging import Window, pages_for
+from .paging import pages_for
 from .placement import Placement
 from .ranks import RankPlan
 from .runtime import HOST_PROCESS_BYTES, later_bytes, start_up_bytes
@@ -21,7 +21,7 @@ CPU_CACHE_CAP_BYTES = 4 * GIB
 # Without --max-model-len, a model fits only if it has room for this much context.
 LEAST_CONTEXT = 512
 
-Pages = Mapping[Window, int]
+Pages = Mapping[Pool, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +76,7 @@ class Budget:
         return self.options.max_model_len or max(self.longest_context, self.least_context)
 
     def pages_of(self, length: int) -> Pages:
-        return {window: pages_for(length, window) for window in self.spec.windows}
+        return {pool: pages_for(length, pool) for pool in self.spec.pools}
 
     def rank_bytes(self, rank: int, context: int) -> RankBytes:
         plan = self.plans[rank]
@@ -139,14 +139,19 @@ class Budget:
         if lengths:
             most = {w: min(pages, sum(pages_for(min(n, longest), w) for n in lengths)) for w, pages in most.items()}
 
+        # Recurrent states get as many bytes as the pages do.
+        page_bytes = {pool: sum(plan.page_bytes[pool] for plan in self.plans) for pool in least}
+        state_bytes = page_bytes.pop(STATE, 0)
+        costs = dict.fromkeys(least, 1) | {STATE: max(state_bytes // (sum(page_bytes.values()) or state_bytes or 1), 1)}
+
         def grown(extra: int) -> Pages:
-            return {window: max(min(pages + extra, most[window]), pages) for window, pages in least.items()}
+            return {pool: max(min(pages + extra // costs[pool], most[pool]), pages) for pool, pages in least.items()}
 
         def allowed(pages: Pages) -> bool:
             capped = not self.placement.on_gpu and sum(p.cache_bytes(pages) for p in self.plans) > CPU_CACHE_CAP_BYTES
             return not capped and self._holds(pages, longest, room)
 
-        extra = _largest(max(most.values()), lambda extra: allowed(grown(extra)))
+        extra = _largest(max(most[pool] * costs[pool] for pool in most), lambda extra: allowed(grown(extra)))
         return CacheSize(grown(extra), longest if longest < asked else self.context)
 
     def _holds(self, pages: Pages, length: int, room: Sequence[tuple[Sequence[int], int]]) -> bool:

@@ -7,13 +7,19 @@ import math
 
 from qkernels import PAGE_TOKENS
 
+from ..loaders import STATE, Pool
+
 Window = int | None
 
 # A sequence's room for a prefill chunk beyond its sliding window: this many tokens, or one window if that is less.
 _WINDOW_CHUNK_TOKENS = 512
+# The recurrent states of one sequence: its own, and snapshots of its prompt and its answer for the next turn of a chat.
+_STATES = 3
 
 
-def pages_for(tokens: int, window: Window = None) -> int:
+def pages_for(tokens: int, window: Pool = None) -> int:
+    if window == STATE:
+        return _STATES if tokens else 0
     pages = math.ceil(tokens / PAGE_TOKENS)
     return pages if window is None else min(pages, _most_pages(window))
 

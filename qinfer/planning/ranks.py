@@ -6,13 +6,14 @@ from functools import cached_property
 
 import torch
 
-from qkernels import COLUMN_TILE, Arena, CacheLayout, KVCache
+from qkernels import COLUMN_TILE, Arena, CacheLayout, DeltaShape, KVCache, RecurrentState
 
 from ..config.options import GIB, Options
-from ..loaders import QinferError, Shard, ShardSlices, Sizer, StoredModel, WeightTypes, slice_model
+from ..loaders import Pool, QinferError, Shard, ShardSlices, Sizer, StoredModel, WeightTypes, slice_model
 from .formats import weight_types
-from .paging import Window
 from .sharding import DENSE_UNIT, SplitRatios, are_shards_of, only_layers, shard_stage, stage_layers
+
+Cache = KVCache | RecurrentState
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +44,11 @@ class RankPlan:
     tp_size: int
     shard: Shard
     types: WeightTypes
-    caches: Mapping[int, CacheLayout]  # by layer
+    caches: Mapping[int, CacheLayout | DeltaShape]  # by layer, for those with a cache of their own
     offload: Offload
     weight_bytes: int  # on its device
     read_bytes: int  # of weights read to decode one token
-    page_bytes: Mapping[Window, int]  # of one cache page, over all its layers with that window
+    page_bytes: Mapping[Pool, int]  # of one cache page, over all its layers of that pool
 
     @cached_property
     def slices(self) -> ShardSlices:
@@ -58,16 +59,16 @@ class RankPlan:
         """The bytes of all its weights, on the device or offloaded."""
         return self.weight_bytes + self.offload.host_bytes - self.offload.slots * self.offload.slot_bytes
 
-    def empty_caches(self, pages: Mapping[Window, int], device: torch.device) -> dict[int, KVCache]:
+    def empty_caches(self, pages: Mapping[Pool, int], device: torch.device) -> dict[int, Cache]:
         layers = self.model.spec.layers
-        counts = {index: pages[layers[index].cache(shard).window] for index, shard in self.shard.own_layers.items()}
+        counts = {index: pages[layers[index].mixer.pool] for index in self.caches}
         arena = Arena(
             (size for index, each in self.caches.items() for size in each.tensor_bytes(counts[index])), device
         )
         return {index: layout.empty(counts[index], arena) for index, layout in self.caches.items()}
 
-    def cache_bytes(self, pages: Mapping[Window, int]) -> int:
-        return sum(count * self.page_bytes[window] for window, count in pages.items())
+    def cache_bytes(self, pages: Mapping[Pool, int]) -> int:
+        return sum(count * self.page_bytes[pool] for pool, count in pages.items())
 
 
 def plan_ranks(sizer: Sizer, options: Options, dtype: torch.dtype, ratios: SplitRatios | None = None) -> list[RankPlan]:
@@ -76,6 +77,10 @@ def plan_ranks(sizer: Sizer, options: Options, dtype: torch.dtype, ratios: Split
     if options.pp_size > len(spec.layers):
         raise QinferError(
             f"{options.model} has {len(spec.layers)} layers, too few for {options.pp_size} stages. Lower --pp."
+        )
+    if options.pp_size > 1 and spec.needs_one_stage:
+        raise QinferError(
+            f"The layers of {options.model} share caches or embeddings, so --pp cannot split them. Use --tp instead."
         )
     as_converted = ratios is None and keeps_its_shards(model, options)
     ratios = ratios or SplitRatios((1,) * options.ranks, options.pp_size)
@@ -114,11 +119,11 @@ def _plan_rank(
     matrix_bytes = {index: size.matrix_bytes for index, size in sizes.items() if size.matrix_bytes}
     offload = _offload(int(min(options.cpu_offload_gb, GIB) * GIB), lookup_bytes, matrix_bytes)
 
-    caches, page_bytes = {}, dict.fromkeys(spec.windows, 0)
+    caches, page_bytes = {}, dict.fromkeys(spec.pools, 0)
     for index, layer_shard in own.items():
-        cache = spec.layers[index].cache(layer_shard)
-        caches[index] = CacheLayout(options.kv_cache, cache.kv_heads, cache.head_dim, types.dtype)
-        page_bytes[cache.window] += caches[index].page_bytes
+        if (mixer := spec.layers[index].mixer).cache_owner is None:
+            caches[index] = mixer.cache_layout(layer_shard, options.kv_cache, types.dtype)
+            page_bytes[mixer.pool] += caches[index].page_bytes
     all_bytes = table_bytes + sum(size.nbytes for size in sizes.values())
     return RankPlan(
         model=sizer.model,

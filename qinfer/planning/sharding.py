@@ -62,6 +62,9 @@ def shard_stage(spec: ModelSpec, shares: Sequence[float], tile: int, whole_group
             if axis.follows:
                 ranges[axis.name] = [_items_serving(own, axis) for own in ranges[axis.follows.name]]
                 continue
+            if axis.as_in_layer is not None:
+                ranges[axis.name] = [own[axis.as_in_layer][axis.name] for own in layers]
+                continue
             # Start with the ranks that got no extra item on the earlier axes.
             partitioner = partitioners.setdefault(axis.name, Partitioner(shares, earlier_items % len(shares)))
             unit = math.lcm(tile if axis.in_tiles else 1, group_length(layer, axis) if whole_groups else 1)

@@ -55,8 +55,8 @@ def step_sums(budget: Budget, rank: int) -> list[int]:
     if spec.family.outgrows_float16 and placement.dtype == torch.float16:
         itemsize = _FLOAT32_BYTES
     layers = [spec.layers[index] for index in shard.own_layers]
-    sums = [spec.hidden_size * _FLOAT32_BYTES] * shard.has_tables  # of the embedding
-    sums += [spec.hidden_size * itemsize for layer in layers for _ in layer.blocks]
+    sums = [spec.embedded_width * _FLOAT32_BYTES] * shard.has_tables  # of the embedding
+    sums += [spec.hidden_size * itemsize for layer in layers for block in layer.blocks for _ in range(block.sums)]
     if placement.may_round_apart(rank):
         sums += [layer.experts.count * itemsize for layer in layers if layer.experts]  # of the router's scores
     return sums if placement.tp_size > 1 else []

@@ -14,12 +14,16 @@ from dataclasses import dataclass
 
 import torch
 
-from qkernels import CODECS, GRID_KINDS, GRID_SCALE_BITS, GRID_WIDTHS, WeightKind
+from qkernels import GRID_KINDS, GRID_SCALE_BITS, GRID_WIDTHS, WeightKind
 
 from ..loaders import Part, StoredModel, WeightTypes
 
 # The share of the decoder's loss that each role causes when all have the same width, and the tables' on that scale.
 _SHARES = {"query": 0.05, "key": 0.06, "value": 0.08, "out": 0.10, "gate": 0.15, "up": 0.24, "down": 0.32}
+# These were not measured. They have the shares of the like parts above; a shared expert counts as a few routed ones.
+_SHARES |= {"delta_query": 0.05, "delta_key": 0.06, "delta_value": 0.08, "delta_gate": 0.08, "delta_out": 0.10}
+_SHARES |= {"delta_heads": 0.27, "out_gate": 0.03, "query_down": 0.05, "query_up": 0.05, "latent": 0.14}
+_SHARES |= {f"shared_{part}": _SHARES[part] / 2 for part in ("gate", "up", "down")}
 _OTHER_SHARE, _HEAD_SHARE, _EMBEDDING_SHARE = 0.1, 0.4, 0.05
 # How many times more the first and the last feed-forward blocks count than the others.
 _FIRST_BLOCK, _LAST_BLOCK = 2.0, 5.0
@@ -132,12 +136,14 @@ def _matrices(model: StoredModel, with_tables: bool = True) -> list[_Matrix]:
                 emphases[index] / sum(emphases) if part in feeds_forward else 1 / count
             )
             matrices.append(_Matrix(index, part, weights, share))
-    tables = {"head": (model.embedding, _HEAD_SHARE + _EMBEDDING_SHARE)}
+    tables = {"head": ([model.embedding], _HEAD_SHARE + _EMBEDDING_SHARE), "embedding": ([], _EMBEDDING_SHARE)}
     if model.head:
-        tables = {"head": (model.head, _HEAD_SHARE), "embedding": (model.embedding, _EMBEDDING_SHARE)}
-    for name, (table, share) in tables.items():
-        if with_tables and not CODECS[table.layout.kind].is_quantized:
-            matrices.append(_Matrix(None, name, spec.vocab_size * spec.hidden_size, share))
+        tables = {"head": ([model.head], _HEAD_SHARE), "embedding": ([model.embedding], _EMBEDDING_SHARE)}
+    tables["embedding"][0].extend(filter(None, [model.layer_table]))
+    for name, (own, share) in tables.items():
+        weights = sum(each.module.rows * each.module.columns for each in own if not each.layout.codec.is_quantized)
+        if with_tables and weights:
+            matrices.append(_Matrix(None, name, weights, share))
     return matrices
 
 

@@ -11,12 +11,14 @@ from torch import Tensor
 from qkernels import CODECS, Norm, TorchBackend
 
 from ..executor.torchrun import Rendezvous
-from ..loaders import MoeSpec, StoredModel, StoredTensor, WeightTypes, embed, read_norm
+from ..loaders import MoeSpec, StoredModel, StoredTensor, WeightTypes, embed, read_norm, read_vector
+from ..model.mlp import Mlp
 from ..model.rank import Rank
-from ..model.sublayer import Sublayer, build_block
+from ..model.sublayer import Sublayer, build_block, build_mixture
+from ..planning.ranks import Cache
 from ..text.tokenizer import Tokenizer
 from ..utils.progress import progress_bar
-from .blocks import cache_for, expert_shares, step_for
+from .blocks import cache_for, layer_inputs_of, step_for
 from .factors import input_factors
 from .weights import BandReader, ProbedWeights, band_reader
 
@@ -67,7 +69,9 @@ class _Probe:
 
     def __init__(self, model: StoredModel, reader: BandReader) -> None:
         self._model, self._reader, self._rank = model, reader, Rank(TorchBackend(), _CPU)
-        self._hidden = embed(model, torch.tensor(_token_ids(model), device=_CPU))
+        token_ids = torch.tensor(_token_ids(model), device=_CPU)
+        self._hidden, self._layer_inputs = embed(model, token_ids), layer_inputs_of(model, token_ids)
+        self._shared_caches: dict[int | None, Cache] = {}
 
     def run(self, types: WeightTypes) -> Factors:
         for index in range(len(self._model.spec.layers)):
@@ -76,30 +80,39 @@ class _Probe:
 
     def _layer(self, index: int) -> Factors:
         model, layer, tokens = self._model, self._model.spec.layers[index], len(self._hidden)
-        cache, step = cache_for(layer, 1, tokens, _CPU), step_for(layer, 1, tokens, _CPU)
+        cache = self._shared_caches.get(layer.mixer.cache_owner) or cache_for(layer, 1, tokens, _CPU)
+        if any(other.mixer.cache_owner == index for other in model.spec.layers):
+            self._shared_caches[index] = cache
+        step = step_for(layer, 1, tokens, _CPU)
+        step.layer_input = self._layer_inputs and partial(self._layer_inputs, slice(None))
         for block in layer.blocks:
-            own = ProbedWeights(model, index, None, self._reader)
+            own, experts = ProbedWeights(model, index, None, self._reader), []
             if isinstance(block, MoeSpec):
-                # Every expert gets every token, since few tokens would leave most experts with none.
-                sources = [ProbedWeights(model, index, at, self._reader) for at in range(block.experts.count)]
-                experts = [build_block(block.expert, layer.whole, each, cache, self._rank) for each in sources]
-                sublayer = Sublayer(block, experts[0], own, self._rank)
-                x = sublayer.normalize(self._hidden)
-                shares, total = expert_shares(block, own.linear(block.linears[0])(x)), torch.zeros_like(x)
-                for expert, share in zip(experts, shares.T, strict=True):
-                    total += expert(x, step) * share[:, None]
-                self._hidden += sublayer.finish(total)
+                experts = [ProbedWeights(model, index, at, self._reader) for at in range(block.experts.count)]
+                self._hidden += self._mixture(block, own, experts)
             else:
-                sources, built = [own], build_block(block, layer.whole, own, cache, self._rank)
+                built = build_block(block, layer.whole, own, cache, self._rank)
                 self._hidden += Sublayer(block, built, own, self._rank)(self._hidden, None, step)
 
             for linear in (each for each in block.linears if each.quantizable):
-                energies = [source.energies[linear.name] for source in sources]
+                energies = [source.energies[linear.name] for source in (experts if linear.per_expert else [own])]
                 if linear.has_input_per_expert:
                     factors = torch.cat([input_factors(each.inputs, each.weights) for each in energies])
                 else:
                     factors = input_factors(energies[0].inputs, torch.stack([e.weights for e in energies]).mean(0))
                 yield model.factors(index, linear), factors
+        if (scale := read_vector(model, index, "layer_scale")) is not None:
+            self._hidden *= scale
+
+    def _mixture(self, block: MoeSpec, own: ProbedWeights, experts: list[ProbedWeights]) -> Tensor:
+        """Return the block's update. Every expert gets every token, since few tokens would leave most with none."""
+        mixture = build_mixture(block, own, self._rank)
+        sublayer = Sublayer(block, mixture, own, self._rank)
+        x = sublayer.normalize(self._hidden)
+        expert_input, total = mixture.expert_input(x), torch.zeros_like(x)
+        for weights, share in zip(experts, mixture.routing(x).shares().T, strict=True):
+            total += Mlp(block.expert, weights, self._rank)(expert_input) * share[:, None]
+        return sublayer.finish(mixture.finish(x, total))
 
     def _tables(self, types: WeightTypes) -> Factors:
         model, weight = self._model, read_norm(self._model, None, "final_norm")
@@ -107,8 +120,9 @@ class _Probe:
         last = Norm(weight, model.spec.norm_eps).apply(self._hidden).square().mean(0)
         # An embedding that is not the head has no input, and its columns count alike.
         tables = [(model.head or model.embedding, types.head, last)]
-        tables += [(model.embedding, types.embedding, torch.ones_like(last))] if model.head else []
+        for table in filter(None, [model.head and model.embedding, model.layer_table]):
+            tables.append((table, types.embedding, last.new_ones(table.module.columns)))
         for table, kind, inputs in tables:
             if CODECS[kind].is_rotated and table.layout.kind == "dense":
-                _, weights = self._reader.measure([(table, range(table.layout.rows))], self._hidden[:0])
+                _, weights = self._reader.measure([(table, range(table.layout.rows))], inputs[None][:0])
                 yield model.table_factors(table), input_factors(inputs, weights)

@@ -5,15 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from qkernels import Norm
-
-from ..loaders import LinearSpec, StoredMatrix, StoredModel, read_bias, read_norm
+from ..loaders import LinearSpec, StoredMatrix, StoredModel, read_bias
 from ..model.weights import Linear
+from .blocks import FloatWeights
 
 # Each holds a band, so this bounds the memory.
 _MOST_THREADS = 16
@@ -68,11 +66,12 @@ def band_reader(on_read: Callable[[int], None]) -> Iterator[BandReader]:
             torch.set_num_threads(count)
 
 
-class ProbedWeights:
+class ProbedWeights(FloatWeights):
     """The weights of one layer, or of one of its experts. `energies` gets an entry for each linear layer that runs."""
 
     def __init__(self, model: StoredModel, layer: int, expert: int | None, reader: BandReader) -> None:
-        self._model, self._layer, self._expert, self._reader = model, layer, expert, reader
+        super().__init__(model, layer, expert, torch.device("cpu"))
+        self._reader = reader
         self.energies: dict[str, Energies] = {}
 
     def linear(self, spec: LinearSpec) -> Linear:
@@ -80,13 +79,6 @@ class ProbedWeights:
 
     def fused_linear(self, spec: LinearSpec) -> tuple[Linear, None]:
         return self.linear(spec), None
-
-    def experts(self, spec: LinearSpec, count: int) -> NoReturn:
-        raise NotImplementedError("experts are probed one at a time")
-
-    def norm(self, name: str) -> Norm | None:
-        weight = read_norm(self._model, self._layer, name)
-        return None if weight is None else Norm(weight, self._model.spec.norm_eps)
 
     def _multiply(self, spec: LinearSpec, x: Tensor) -> Tensor:
         parts = (self._model.part(self._layer, part, self._expert) for part in spec.part_names)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from qkernels import Backend, Step
 
+from ..loaders import Pool
 from ..model.batch import Batch, Header
-from ..planning.paging import Window
 
 # Room for the page tables of millions of tokens. Beyond that, eager launches cost little beside the kernels' work.
 _BODY_LENGTH = 1 << 19
@@ -24,7 +24,7 @@ class GraphRunner:
     def __init__(
         self,
         sizes: Sequence[int],
-        windows: Sequence[Window],
+        pools: Sequence[Pool],
         backend: Backend,
         run_step: Callable[[Batch, Tensor | None, int], Tensor],
         hidden: Tensor,
@@ -34,7 +34,7 @@ class GraphRunner:
 
         The two buffers have a row for each sequence of the largest size.
         """
-        self.sizes, self._windows, self._backend, self._run_step = sizes, windows, backend, run_step
+        self.sizes, self._pools, self._backend, self._run_step = sizes, pools, backend, run_step
         self._body = torch.empty(_BODY_LENGTH if sizes else 0, dtype=torch.int32, device=hidden.device)
         self._hidden, self._result = hidden, result
         self._batches: dict[int, Batch] = {}
@@ -52,7 +52,7 @@ class GraphRunner:
         """Copy the batch into the graphs' input buffer, and return views of it."""
         self._body[: len(body)].copy_(body, non_blocking=True)
         if header.tokens not in self._batches:
-            self._batches[header.tokens] = Batch.unpack(header, self._body, self._windows)
+            self._batches[header.tokens] = Batch.unpack(header, self._body, self._pools)
         return self._batches[header.tokens]
 
     def run(self, size: int, hidden: Tensor | None) -> Tensor:

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..loaders import ModelSpec, OutOfMemoryError, QinferError
+from ..loaders import ModelSpec, OutOfMemoryError, Pool, QinferError
 from ..outputs import FinishReason
-from ..planning.paging import Window
 from ..planning.placement import Placement
 from ..planning.ranks import RankPlan
 from ..sampling_params import SamplingParams
@@ -83,7 +82,7 @@ class Loaded:
 class Limits:
     """The second message to a worker, on which it allocates the KV cache and starts to serve."""
 
-    pages: Mapping[Window, int]
+    pages: Mapping[Pool, int]
     step_tokens: int
     sequences: int
     context: int = 0  # the longest that a sequence may get, for the warm-up

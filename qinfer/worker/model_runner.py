@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from qkernels import Backend, KVCache
+from qkernels import Backend
 
 from ..model.batch import Batch, Chunk, Header, pack_batch
 from ..model.rank import Rank
 from ..model.transformer import Transformer
+from ..planning.ranks import Cache
 from .communicator import Communicator
 from .graph_runner import GraphRunner
 from .messages import Load
@@ -22,13 +23,13 @@ class ModelRunner:
         self,
         load: Load,
         loaded: LoadedWeights,
-        caches: Mapping[int, KVCache],
+        caches: Mapping[int, Cache],
         backend: Backend,
         communicator: Communicator,
         max_sequences: int | None = None,
     ) -> None:
         self._load, self._spec, self.backend, self._communicator = load, load.spec, backend, communicator
-        self._device, self._windows, self._is_first_stage = load.device, load.spec.windows, load.plan.shard.has_tables
+        self._device, self._pools, self._is_first_stage = load.device, load.spec.pools, load.plan.shard.has_tables
         self._vocabulary_sizes = [len(vocabulary) for vocabulary in load.vocabularies]
         # If activations would overflow float16, only the matmuls' operands and attention's have that type.
         overflows = load.placement.dtype == torch.float16 and load.spec.family.outgrows_float16
@@ -47,7 +48,7 @@ class ModelRunner:
     def pack(self, chunks: Sequence[Chunk]) -> tuple[Header, Tensor]:
         """Pack chunks, which come shortest first. A decode-only batch is padded to a captured size."""
         only_decodes = len(chunks[-1].token_ids) == 1
-        return pack_batch(chunks, self._windows, self._graphs.padding(len(chunks)) if only_decodes else 0)
+        return pack_batch(chunks, self._pools, self._graphs.padding(len(chunks)) if only_decodes else 0)
 
     def forward(self, header: Header, body: Tensor) -> Tensor | None:
         """Run a packed batch. On rank 0, return any wanted logits, [rows, vocabulary], valid until the next step."""
@@ -56,7 +57,7 @@ class ModelRunner:
             batch = self._graphs.stage(header, body)
             result = self._graphs.run(header.tokens, self._hidden_input(batch, body))
         else:
-            batch = Batch.unpack(header, body.to(self._device, non_blocking=True), self._windows)
+            batch = Batch.unpack(header, body.to(self._device, non_blocking=True), self._pools)
             result = self._run_stage(batch, self._hidden_input(batch, body), header.logit_count)
 
         # The stages form a ring, since the first has the head. If no logits are due, it starts the next step at once.
@@ -68,7 +69,9 @@ class ModelRunner:
                 return self._gathered_logits(result[: header.logit_count])
             communicator.send_hidden(result[: header.logit_count])
         if self._is_first_stage and header.logit_count:
-            return self._gathered_logits(self._model.head(communicator.receive_hidden(header.logit_count, width)))
+            return self._gathered_logits(
+                self._model.tables.head(communicator.receive_hidden(header.logit_count, width))
+            )
         return None
 
     def _hidden_input(self, batch: Batch, body: Tensor) -> Tensor | None:
@@ -78,32 +81,33 @@ class ModelRunner:
             return self._communicator.receive_hidden(tokens, self._spec.hidden_size)
         if self._load.offloads_embedding:
             token_ids = body[:tokens] if self._load.plan.offload.embedding_bytes else batch.token_ids
-            return self._communicator.all_reduce(self._model.embed(token_ids).to(self._device, non_blocking=True))
+            return self._communicator.all_reduce(self._model.tables.embed(token_ids))
         return None
 
     def _run_stage(self, batch: Batch, hidden: Tensor | None, logit_count: int) -> Tensor:
         """Run the part of a step that a graph captures. Return this rank's logits or, in a pipeline, hidden states."""
         if hidden is None:
-            hidden = self._communicator.all_reduce(self._model.embed(batch.token_ids))
-        update = self._model.run_layers(hidden, batch)
+            hidden = self._communicator.all_reduce(self._model.tables.embed(batch.token_ids))
+        hidden, layer_inputs = self._model.tables.split(hidden) if self._is_first_stage else (hidden, None)
+        update = self._model.run_layers(hidden, batch, layer_inputs)
         if not self._communicator.is_last_stage:
             return hidden.add_(update)
         rows = batch.logit_rows[:logit_count]
         wanted = hidden.index_select(0, rows).add_(update.index_select(0, rows))
-        return self._model.head(wanted) if self._is_first_stage and logit_count else wanted
+        return self._model.tables.head(wanted) if self._is_first_stage and logit_count else wanted
 
     def _gathered_logits(self, own: Tensor) -> Tensor | None:
-        return self._communicator.gather_logits(self._model.capped(own), self._vocabulary_sizes)
+        return self._communicator.gather_logits(self._model.tables.capped(own), self._vocabulary_sizes)
 
     def _make_graph_runner(self, max_sequences: int | None) -> GraphRunner:
         sizes = self._recordable_sizes()
         if max_sequences:
             # Its buffers have a row for each sequence of the largest size.
             sizes = sizes[: bisect.bisect_left(sizes, max_sequences) + 1]
-        hidden = result = torch.empty(max(sizes, default=0), self._spec.hidden_size, device=self._device)
+        hidden = result = torch.empty(max(sizes, default=0), self._spec.embedded_width, device=self._device)
         if self._is_first_stage and self._communicator.is_last_stage:
             result = hidden.new_empty(len(hidden), len(self._load.plan.shard.vocabulary), dtype=self._activation_dtype)
-        return GraphRunner(sizes, self._windows, self.backend, self._run_stage, hidden, result)
+        return GraphRunner(sizes, self._pools, self.backend, self._run_stage, hidden, result)
 
     def _recordable_sizes(self) -> tuple[int, ...]:
         """Return the batch sizes to capture.

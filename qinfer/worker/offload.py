@@ -120,7 +120,9 @@ def load_rank_weights(
 
     host_bytes = offloader.host_bytes
     if plan.offload.embedding_bytes:
-        table = load_weights(plan.slices.matrices_of("embedding"), load_backend("torch"), _HOST, on_progress)
+        table = load_weights(
+            plan.slices.matrices_of(*plan.model.lookup_tables), load_backend("torch"), _HOST, on_progress
+        )
         offloaded, host_bytes = offloaded | table.matrices, host_bytes + table.nbytes
     resident = load_weights(plan.slices.without_matrices(offloaded), backend, device, on_progress)
     return LoadedWeights(RankWeights(resident.matrices | offloaded, resident.vectors), offloader, host_bytes)

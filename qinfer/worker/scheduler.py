@@ -4,17 +4,18 @@ import hashlib
 import itertools
 from array import array
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 
 from qkernels import PAGE_TOKENS
 
-from ..loaders import Rope
+from ..loaders import STATE, Rope
 from ..model.batch import Chunk, PageTable, page_table
 from ..planning.activations import LOGIT_ROWS
 from ..planning.paging import Window, first_page, furthest_stop, pages_for
 from .messages import Limits, Occupancy
 from .pages import PagePool
+from .states import LEAST_SAVED_TOKENS, SequenceState, StatePool
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +33,7 @@ class Sequence:
     settled_length: int = 0  # while it decodes up to this length, its pages and their keys need no change
     keys: list[bytes] = field(default_factory=list)  # its full pages' hashes, each of all the tokens up to its end
     awaited: bytes = b""  # the key of a page that it needs, and that another sequence is about to compute
+    state: SequenceState | None = None  # while it runs, in a model with recurrent states
 
     @property
     def pending(self) -> int:
@@ -49,7 +51,8 @@ class Scheduler:
         self._limits = limits
         self._switches = {rope.long_after for rope in ropes if rope.long_after and rope.long_frequencies}
         self._stretches = {rope.long_after for rope in ropes if rope.long_after and rope.growth is not None}
-        self._pools = {window: PagePool(pages) for window, pages in limits.pages.items()}
+        self._pools = {window: PagePool(pages) for window, pages in limits.pages.items() if window != STATE}
+        self._states = StatePool(limits.pages[STATE]) if STATE in limits.pages else None
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
         self._preemptions = 0
@@ -79,7 +82,8 @@ class Scheduler:
 
     def disown_pages(self, sequence: Sequence) -> None:
         """Remove a sequence's pages from the prefix cache. An overflow also spoils the earlier tokens of its chunk."""
-        for pool, key in itertools.product(self._pools.values(), sequence.keys):
+        pools = [*self._pools.values(), *([self._states.slots] if self._states else [])]
+        for pool, key in itertools.product(pools, sequence.keys):
             pool.forget(key)
 
     def next_step(self) -> list[tuple[Sequence, Chunk]]:
@@ -87,6 +91,8 @@ class Scheduler:
 
         Decodes come first. The oldest prefill gets half of the tokens left, and the rest go to the shortest ones.
         """
+        if self._states:
+            self._states.begin_step()
         self._grow_running()
         self._admit_waiting()
         step: list[tuple[Sequence, Chunk]] = []
@@ -101,6 +107,8 @@ class Scheduler:
                 sequence.cached = sequence.reported = start + 1
                 if not sequence.cached % PAGE_TOKENS:
                     self._publish(sequence, start // PAGE_TOKENS)
+                if sequence.state:
+                    self._advance_state(sequence, chunk, decodes=True)
                 step.append((sequence, chunk))
         return step + self._prompt_chunks(prompts, self._limits.step_tokens - len(step))
 
@@ -128,15 +136,14 @@ class Scheduler:
 
     def _admit_waiting(self) -> None:
         """Admit waiting sequences. One whose prefix another is about to compute waits for it, and lets others pass."""
-        if not self._waiting or len(self._running) == self._limits.sequences or self._is_blocked(self._waiting[0]):
+        if not self._may_admit():
             return
         coming = {key for each in self._running for key in each.keys[each.cached // PAGE_TOKENS :]}
         passed = []
-        while self._waiting and len(self._running) < self._limits.sequences and not self._is_blocked(self._waiting[0]):
+        while self._may_admit():
             sequence = self._waiting[0]
             if sequence.awaited not in coming:
-                usable = self._usable_keys(sequence)
-                sequence.awaited = next(iter(usable[self._cached_pages(usable) :]), b"")
+                sequence.awaited = self._awaited_key(sequence, coming)
             if sequence.awaited in coming:
                 passed.append(self._waiting.popleft())
             elif self._reserve(sequence):
@@ -148,6 +155,18 @@ class Scheduler:
                 self._block(sequence)
                 break
         self._waiting.extendleft(reversed(passed))
+
+    def _may_admit(self) -> bool:
+        has_room = len(self._running) < self._limits.sequences and (not self._states or self._states.has_room)
+        return has_room and bool(self._waiting) and not self._is_blocked(self._waiting[0])
+
+    def _awaited_key(self, sequence: Sequence, coming: Container[bytes]) -> bytes:
+        """Return the key of the first page that it lacks, or of the page at which a snapshot is about to be taken."""
+        usable = self._usable_keys(sequence)
+        pages, shared = self._cached_pages(usable)
+        if (shared - pages) * PAGE_TOKENS >= LEAST_SAVED_TOKENS and usable[shared - 1] in coming:
+            return usable[shared - 1]
+        return next(iter(usable[shared:]), b"")
 
     def _block(self, sequence: Sequence) -> None:
         """Take back the cached prefix of a sequence that did not fit, and note how many free pages it needs."""
@@ -167,11 +186,20 @@ class Scheduler:
     def _take_chunk(self, sequence: Sequence, most: int) -> Chunk:
         start = sequence.cached
         stop = min([start + most, *(furthest_stop(start, window) for window in self._pools if window)])
+        if sequence.state:
+            stop = min([stop, *sequence.state.stops])
         logit_rows = max(stop - sequence.reported, 0)
         sequence.cached, sequence.reported = stop, sequence.reported + logit_rows
         for place in range(start // PAGE_TOKENS, stop // PAGE_TOKENS):
             self._publish(sequence, place)
-        return Chunk(sequence.tokens[start:stop], start, sequence.tables, sequence.rope_length, logit_rows)
+        chunk = Chunk(sequence.tokens[start:stop], start, sequence.tables, sequence.rope_length, logit_rows)
+        self._advance_state(sequence, chunk, decodes=False)
+        return chunk
+
+    def _advance_state(self, sequence: Sequence, chunk: Chunk, decodes: bool) -> None:
+        if self._states and sequence.state:
+            slots = self._states.advance(sequence.state, sequence.keys, sequence.cached, decodes)
+            chunk.state_source, chunk.state_targets = slots
 
     def _publish(self, sequence: Sequence, place: int) -> None:
         for window, table in sequence.tables.items():
@@ -212,7 +240,10 @@ class Scheduler:
         }
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
-        count = self._cached_pages(self._usable_keys(sequence))
+        count, shared = self._cached_pages(self._usable_keys(sequence))
+        if self._states:
+            count *= self._states.has_room
+            sequence.state = self._states.admit(sequence.keys, count, shared, len(sequence.tokens))
         sequence.cached = count * PAGE_TOKENS
         for window, pool in self._pools.items():
             first = sequence.first_pages[window] = first_page(sequence.cached, window)
@@ -226,16 +257,20 @@ class Scheduler:
         self._update_keys(sequence)
         return sequence.keys[: sequence.reported // PAGE_TOKENS]
 
-    def _cached_pages(self, keys: list[bytes]) -> int:
-        """Return the longest prefix cache hit, in pages. Every pool must have the pages that its window still sees."""
-        longest, last_missing = 0, dict.fromkeys(self._pools, -1)
+    def _cached_pages(self, keys: list[bytes]) -> tuple[int, int]:
+        """Return the longest prefix cache hit in pages, and the longest if no snapshot of the state were needed.
+
+        Every pool must have the pages that its window still sees.
+        """
+        longest, shared, last_missing = 0, 0, dict.fromkeys(self._pools, -1)
         for place, key in enumerate(keys):
             last_missing |= {window: place for window, pool in self._pools.items() if key not in pool}
             if all(at < first_page((place + 1) * PAGE_TOKENS, window) for window, at in last_missing.items()):
-                longest = place + 1
+                shared = place + 1
+                longest = shared if not self._states or key in self._states.slots else longest
             elif last_missing.get(None, -1) >= 0:
                 break
-        return longest
+        return longest, shared
 
     def _update_keys(self, sequence: Sequence) -> None:
         tokens, keys = sequence.tokens, sequence.keys
@@ -258,4 +293,6 @@ class Scheduler:
         # Release in reverse, so that the end of a sequence, which the fewest others share, is evicted first.
         for window, table in sequence.tables.items():
             self._pools[window].release(reversed(table[sequence.first_pages[window] :]))
-        sequence.tables, sequence.cached, sequence.settled_length = {}, 0, 0
+        if self._states and sequence.state:
+            self._states.release(sequence.state)
+        sequence.tables, sequence.cached, sequence.settled_length, sequence.state = {}, 0, 0, None

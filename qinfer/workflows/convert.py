@@ -31,8 +31,10 @@ def convert(options: Options, out: str, as_hf: bool = False, force: bool = False
         raise QinferError(
             f"Other tools do not read --quant {options.quantization}. Leave out --format hf, or use --quant gptq."
         )
-    if as_hf and needs_calibration(spec := checked_spec(source, options), options):
-        HfWriter.check_calibration(spec, gptq_scheme(_unrotated(options).gptq).kind)
+    if as_hf:
+        HfWriter.check_family(spec := checked_spec(source, options))
+        if needs_calibration(spec, options):
+            HfWriter.check_calibration(spec, gptq_scheme(_unrotated(options).gptq).kind)
     model = open_model(source, options, must_fit=False)
     destination.check(source.folder, [*other_inputs, model.tokenizer_folder])  # now with the files that were downloaded
 

@@ -155,7 +155,7 @@ def _ranks(budget: Budget) -> Iterator[RankReport]:
         yield RankReport(
             device=str(rank_device.device),
             name=rank_device.gpu.name if rank_device.gpu else None,
-            layers=len(plan.caches),
+            layers=len(plan.shard.own_layers),
             weight_bytes=own.weight_bytes,
             kv_bytes=own.kv_bytes,
             activation_bytes=own.activation_bytes,

@@ -66,5 +66,5 @@ def test_a_weight_that_no_block_uses_is_an_error(tiny):
     weights.vectors["1.sinks"] = torch.zeros(4)
     with pytest.raises(NotImplementedError, match=r"1\.sinks was loaded"):
         Transformer(
-            plan, weights, plan.empty_caches(dict.fromkeys(spec.windows, 1), CPU), None, Rank(TorchBackend(), CPU)
+            plan, weights, plan.empty_caches(dict.fromkeys(spec.pools, 1), CPU), None, Rank(TorchBackend(), CPU)
         )

@@ -92,7 +92,7 @@ def examine(folder, quantization, launches):
     placement = Placement((RankDevice(0, cpu, Gpu("a card", 1 << 34, (8, 6)), 1),), 1, "triton", torch.float16)
     loaded_weights, caches = (
         load_rank_weights(plan, backend, cpu, lambda _: None),
-        plan.empty_caches(dict.fromkeys(spec.windows, 16), cpu),
+        plan.empty_caches(dict.fromkeys(spec.pools, 16), cpu),
     )
     [load], group = Load.for_each(placement, [plan]), Communicator(0, placement, None, backend)
     runner = ModelRunner(load, loaded_weights, caches, backend, group)

@@ -199,7 +199,7 @@ def test_two_ranks_on_one_card_or_on_two(tiny, monkeypatch, cards, stages):
     for load in Load.for_each(placement, plans):
         with pretend_gpu() as card:
             loaded_weights = load_rank_weights(load.plan, backend, card, lambda done: None)
-            caches = load.plan.empty_caches(dict.fromkeys(spec.windows, 4), card)
+            caches = load.plan.empty_caches(dict.fromkeys(spec.pools, 4), card)
             group = communicator_module.Communicator(load.rank, placement, HashStore(), backend)
             runner = runner_module.ModelRunner(load, loaded_weights, caches, backend, group)
             logits = runner.forward(*runner.pack([chunk_of(spec, 0, PROMPT, 0)]))
