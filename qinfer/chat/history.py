@@ -1,0 +1,144 @@
+"""Puts a chat's messages in the form that its template can show, so that nothing in them is lost or refused."""
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ..loaders import QinferError
+from ..text.tokenizer import REASONING_FIELDS, Message, check_messages, text_of
+from .formats import HERMES, CallFormat
+from .template import Template
+
+Json = dict[str, Any]
+
+# This goes before a template that leaves out earlier reasoning or calls, and writes them into the content. It has to
+# be done in Jinja, because a marker that comes from a message is encoded as letters.
+_PROLOGUE = """\
+{%- set rewritten = namespace(messages=[]) %}
+{%- for message in messages %}
+    {%- set thought = THINK ~ message.inline_reasoning ~ THOUGHT if message.inline_reasoning else '' %}
+    {%- set calls = OPENING ~ message.inline_calls | join(BETWEEN) ~ CLOSING if message.inline_calls else '' %}
+    {%- set content = thought ~ message.content ~ (PADDING if calls and message.content else '') ~ calls %}
+    {%- set rewritten.messages = rewritten.messages + [dict(message, content=content)] %}
+{%- endfor %}
+{%- set messages = rewritten.messages %}{{- '' }}"""
+
+
+def adapt_history(messages: Sequence[Message], template: Template) -> list[Json]:
+    check_messages(messages)
+    adapted = [{**message, "content": text_of(message.get("content"))} for message in messages]
+    if any(message["role"] == "system" for message in adapted[1:]) and not template.shows_later_system_messages:
+        adapted = _with_one_system_message(adapted)
+    if any(message.get("tool_calls") or message["role"] == "tool" for message in adapted):
+        adapted = [each for turn in _turns(adapted) for each in _adapt_calls(turn[0], turn[1:], template)]
+        if not template.shows_results:
+            adapted = _as_user_text(adapted, "tool", start=0)
+    for message in adapted:
+        if not message.get("tool_calls"):  # templates test for the key
+            message.pop("tool_calls", None)
+        if (reasoning := _reasoning_of(message)) and template.mentions_reasoning and not template.shows_reasoning:
+            message["inline_reasoning"] = reasoning
+    return adapted
+
+
+def prologue_for(messages: Sequence[Message], template: Template) -> str:
+    """Return the Jinja that has to go before the template for these adapted messages, if any."""
+    if not any("inline_reasoning" in message or "inline_calls" in message for message in messages):
+        return ""
+    reasoning, calls = template.format.reasoning, _inline_format(template)
+    markers = {"THINK": reasoning.opening, "THOUGHT": reasoning.closing.replace("\n\n", "\n")}
+    markers |= {"OPENING": calls.opening, "BETWEEN": calls.between or "", "CLOSING": calls.closing}
+    markers["PADDING"] = calls.padding
+    return re.sub("|".join(markers), lambda found: json.dumps(markers[found[0]]), _PROLOGUE)
+
+
+def _turns(messages: list[Json]) -> Iterator[list[Json]]:
+    """Yield each message with the tool results that follow it."""
+    starts = [at for at, message in enumerate(messages) if message["role"] != "tool" or not at]
+    return (messages[start:stop] for start, stop in itertools.pairwise([*starts, len(messages)]))
+
+
+def _adapt_calls(message: Json, results: list[Json], template: Template) -> list[Json]:
+    if not (given := message.get("tool_calls")):
+        return [message, *results]
+    if not (isinstance(given, Sequence) and all(isinstance(call, Mapping) for call in given)):
+        raise QinferError('tool_calls must be a list such as [{"function": {"name": "f", "arguments": "{}"}}].')
+    calls = [_adapt_call(call, template) for call in given]
+    # Few templates show ids, so only the order tells the model which result is whose.
+    places = {call.get("id"): place for place, call in enumerate(calls) if call.get("id")}
+    results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
+    if template.format.calls and template.format.calls.has_short_ids:
+        for holder, key in (*((call, "id") for call in calls), *((result, "tool_call_id") for result in results)):
+            holder[key] = _short_id(str(holder.get(key)))
+
+    message |= {"content": message["content"] or "", "tool_calls": calls}
+    if not template.type_of_arguments:
+        key = _inline_format(template).arguments_key
+        objects = ({"name": call["function"].get("name"), key: call["function"]["arguments"]} for call in calls)
+        message["inline_calls"] = [json.dumps(each, ensure_ascii=False) for each in objects]
+    if message["content"] and (reasoning := _reasoning_of(message)) and not template.takes_text_with_reasoned_calls:
+        message |= dict.fromkeys(REASONING_FIELDS, f"{reasoning}\n\n{message['content']}") | {"content": ""}
+    if len(calls) == 1 or template.shows_parallel_calls:
+        return [message, *results]
+    singles = [message | {"tool_calls": calls[:1]}]
+    singles += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+    return [each for pair in itertools.zip_longest(singles, results) for each in pair if each]
+
+
+def _adapt_call(call: Mapping[str, Any], template: Template) -> Json:
+    function = call.get("function", call)
+    arguments = _as_object(function.get("arguments"))
+    written = json.dumps(arguments, ensure_ascii=False) if template.type_of_arguments is str else arguments
+    return {"type": "function", **call, "function": {**function, "arguments": written}}
+
+
+def _as_object(arguments: object) -> Mapping[str, Any]:
+    """A call that was broken or cut off is shown with no arguments. A refusal would end the chat for good."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments, strict=False)
+            json.dumps(arguments, ensure_ascii=False).encode()  # it may have half of a surrogate pair
+        if isinstance(arguments, Mapping):
+            return arguments
+    return {}
+
+
+def _short_id(given: str) -> str:
+    is_short = len(given) == 9 and given.isascii() and given.isalnum()
+    return given if is_short else hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+
+
+def _inline_format(template: Template) -> CallFormat:
+    calls = template.format.calls
+    return calls if calls and calls.arguments_key else HERMES
+
+
+def _reasoning_of(message: Message) -> str | None:
+    return next(filter(None, map(message.get, REASONING_FIELDS)), None)
+
+
+def _with_one_system_message(messages: list[Json]) -> list[Json]:
+    """Join the first system messages. Later ones stay in place, since moving them would change the cached prefix."""
+    first = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    joined = [first[0] | {"content": _joined(first)}] if first else []
+    return _as_user_text([*joined, *messages[len(first) :]], "system", start=1)
+
+
+def _as_user_text(messages: list[Json], role: str, start: int) -> list[Json]:
+    """Give the user the messages of a role. They join the user's own, as some templates need the roles to alternate."""
+    result = messages[:start]
+    for is_users, group in itertools.groupby(messages[start:], lambda message: message["role"] in (role, "user")):
+        run = list(group)
+        if is_users and any(message["role"] == role for message in run):
+            before = [result.pop()] if result and result[-1]["role"] == "user" else []
+            run = [{"role": "user", "content": _joined(before + run)}]
+        result += run
+    return result
+
+
+def _joined(messages: list[Json]) -> str:
+    return "\n\n".join(message["content"] or "" for message in messages)
