@@ -6,19 +6,21 @@ import logging
 import numbers
 import os
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import Any, NotRequired, Self, TypedDict
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 import torch
 
+from .chat.conversation import Chats, Conversation
+from .chat.request import ChatRequest
 from .config.declarations import ALL_OPTIONS
 from .config.options import parse_options
 from .config.validation import refuse, whole_number
 from .config.vllm_flags import LACKING_IN_CALLS, LACKING_IN_LLM, is_off, without_idle
 from .engine.detokenizer import Completion, best_of
 from .engine.engine import Engine
-from .loaders import QinferError
+from .loaders import QinferError, first_line
 from .outputs import Logprob, RequestOutput
 from .sampling_params import SamplingParams
 from .text.tokenizer import Message
@@ -60,6 +62,7 @@ class LLM:
         self._request_ids = itertools.count()
         with prepare_model(options) as load_plan:
             self._engine = Engine(load_plan)
+            self._chats = Chats(self._engine)
             self._finalizer = weakref.finalize(self, self._engine.close)
             try:
                 self._engine.start()
@@ -93,24 +96,28 @@ class LLM:
         chat_template: str | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
+        tool_choice: Literal["auto", "none", "required"] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **vllm_options: object,
     ) -> list[RequestOutput]:
         """Answer one conversation, or many in one batch, through the model's chat template.
 
-        By default the template opens a new answer, unless `continue_final_message` is set.
+        By default the template opens a new answer, unless `continue_final_message` is set. Each answer's `message` has
+        its reasoning and its tool calls apart, and can be appended to the conversation.
         """
         _check_call_options(vllm_options)
         listed = _as_list("messages", messages)
-        conversations = listed if listed and all(isinstance(each, list | tuple) for each in listed) else [listed]
-        tokenizer = self._engine.tokenizer
+        chats = listed if listed and all(isinstance(each, list | tuple) for each in listed) else [listed]
+        if tool_choice not in ("auto", "none", "required"):
+            refuse("tool_choice", tool_choice, '"auto", "none" or "required"')
         opens_answer = not continue_final_message if add_generation_prompt is None else add_generation_prompt
-        options: dict[str, Any] = {"chat_template": chat_template, "tools": tools}
+        options: dict[str, Any] = {"tools": [_as_tool(each) for each in _as_list("tools", tools or ())]}
         options |= {"add_generation_prompt": opens_answer, "continue_final_message": continue_final_message}
-        options |= chat_template_kwargs or {}
-        prompts = [(tokenizer.render_chat(c, **options), tokenizer.encode_chat(c, **options)) for c in conversations]
-        return self._answer(prompts, sampling_params, use_tqdm)
+        options |= {"tool_choice": tool_choice, "variables": chat_template_kwargs or {}}
+        conversations = [self._chats.start(ChatRequest(messages=each, **options), chat_template) for each in chats]
+        prompts = [(each.prompt.text(), each.prompt.tokens()) for each in conversations]
+        return self._answer(prompts, sampling_params, use_tqdm, conversations)
 
     def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Generator[str, None, None]:
         """Yield the text of `generate` as it comes, in whole characters. Dropping the iterator stops the work."""
@@ -162,10 +169,15 @@ class LLM:
         return listed
 
     def _answer(
-        self, prompts: Sequence[tuple[str | None, list[int]]], params: ParamsForEach, show_progress: bool
+        self,
+        prompts: Sequence[tuple[str | None, list[int]]],
+        params: ParamsForEach,
+        show_progress: bool,
+        conversations: Sequence[Conversation] = (),
     ) -> list[RequestOutput]:
         each_params = self._params_for_each(params, len(prompts))
-        answers = [self._engine.prepare(ids, own) for (_, ids), own in zip(prompts, each_params, strict=True)]
+        preparers = [each.prepare_plain for each in conversations] or [self._engine.prepare] * len(prompts)
+        answers = [prepare(ids, own) for prepare, (_, ids), own in zip(preparers, prompts, each_params, strict=True)]
         completions = [completion for own in answers for completion in own]
         with (
             progress_bar("Generating", len(completions), show_progress) as advance,
@@ -173,6 +185,9 @@ class LLM:
         ):
             for place, _ in updates:
                 advance(completions[place].output.finish_reason is not None)
+        for conversation, own in zip(conversations, answers, strict=False):
+            for answer in own:
+                answer.output.message = conversation.message_of(answer)
         return [
             self._output(text, best_of(own), asked)
             for (text, _), own, asked in zip(prompts, answers, each_params, strict=True)
@@ -226,6 +241,20 @@ LLM.__init__.__signature__ = _signature_with_options()  # type: ignore[attr-defi
 def _check_call_options(keywords: Mapping[str, object]) -> None:
     if unknown := without_idle(keywords, LACKING_IN_CALLS):
         raise TypeError(f"got an unexpected keyword argument {next(iter(unknown))!r}")
+
+
+def _as_tool(tool: object) -> Mapping[str, Any]:
+    if callable(tool):
+        from transformers.utils import get_json_schema
+
+        try:
+            tool = get_json_schema(tool)
+        # It raises exceptions of its own for a missing docstring or type hint.
+        except Exception as error:
+            raise QinferError(f"A function cannot be a tool ({first_line(error)}). Give its JSON schema.") from None
+    if not (isinstance(tool, Mapping) and isinstance(tool.get("function", tool), Mapping)):
+        refuse("A tool", tool, 'a function, or a dict such as {"type": "function", "function": {"name": "f"}}')
+    return tool
 
 
 def _as_list(name: str, value: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """What `LLM.generate` returns, in the shape that vLLM gives it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
 
@@ -19,7 +19,8 @@ class Logprob:
 class CompletionOutput:
     """One answer. `token_ids` includes the token that ended it; `text` leaves that token and any stop string out.
 
-    `stop_reason` is the stop string, or the token of `stop_token_ids`, that ended it.
+    `stop_reason` is the stop string, or the token of `stop_token_ids`, that ended it. For a chat, `message` is the
+    answer taken apart, in OpenAI's shape: `content`, and any `reasoning_content` and `tool_calls`.
     """
 
     index: int
@@ -29,6 +30,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None
     cumulative_logprob: float | None = None
     stop_reason: int | str | None = None
+    message: dict[str, Any] | None = field(default=None, compare=False)  # its calls have random ids
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -20,6 +20,7 @@ ORDER = [
     "qinfer.doctor",
     "qinfer.gptq",
     "qinfer.probe",
+    "qinfer.chat",
     "qinfer.engine",
     "qinfer.text",
     "qinfer.executor",

@@ -138,7 +138,9 @@ class ArgumentGrammar:
         kinds = [kinds] if isinstance(kinds, str) else kinds
         if (values := [schema["const"]] if "const" in schema else schema.get("enum")) is None:
             return [(kind, {**schema, "type": kind}) for kind in kinds]
-        groups = {kind: [each for each in values if type_of(each) == kind.replace("integer", "number")] for kind in kinds}
+        groups = {
+            kind: [each for each in values if type_of(each) == kind.replace("integer", "number")] for kind in kinds
+        }
         return [(kind, {**schema, "type": kind, "enum": group}) for kind, group in groups.items() if group]
 
     def _string_form(self, schema: Schema) -> str:

@@ -35,9 +35,9 @@ class Chats:
         self._templates = functools.lru_cache(8)(lambda text: Template(engine.tokenizer, text))
 
     def start(self, request: ChatRequest, chat_template: str | None = None) -> "Conversation":
-        text = ""
+        text, tools = "", None if request.tool_choice == "none" else list(request.tools) or None
         with suppress(ValueError):  # rendering says that there is no template
-            text = self._engine.tokenizer.inner.get_chat_template(chat_template, list(request.tools) or None)
+            text = self._engine.tokenizer.inner.get_chat_template(chat_template, tools)
         return Conversation(self._engine, self._templates(text), request)
 
 

@@ -1,5 +1,7 @@
 """How each family marks its reasoning and its tool calls. The parser and the grammars both work from these tables."""
 
+# ruff: noqa: RUF001  # DeepSeek's markers have full-width bars
+
 from dataclasses import dataclass, field, fields, is_dataclass
 
 

@@ -22,7 +22,8 @@ _PROLOGUE = """\
 {%- for message in messages %}
     {%- set thought = THINK ~ message.inline_reasoning ~ THOUGHT if message.inline_reasoning else '' %}
     {%- set calls = OPENING ~ message.inline_calls | join(BETWEEN) ~ CLOSING if message.inline_calls else '' %}
-    {%- set content = thought ~ message.content ~ (PADDING if calls and message.content else '') ~ calls %}
+    {%- set text = message.content or '' %}
+    {%- set content = thought ~ text ~ (PADDING if calls and text else '') ~ calls %}
     {%- set rewritten.messages = rewritten.messages + [dict(message, content=content)] %}
 {%- endfor %}
 {%- set messages = rewritten.messages %}{{- '' }}"""

@@ -10,6 +10,9 @@ from .history import adapt_history, prologue_for
 from .request import ChatRequest, Tool
 from .template import TOOL_DEFAULTS, Template
 
+_EFFORT_VARIABLES = ("reasoning_effort", "reasoning_strength")
+THINKING_VARIABLES = ("enable_thinking", "thinking", *_EFFORT_VARIABLES)
+
 
 class Prompt:
     def __init__(self, tokenizer: Tokenizer, template: Template, request: ChatRequest) -> None:
@@ -59,7 +62,7 @@ class Prompt:
         if effort:
             channels = template.format.channels
             level = channels.efforts.get(effort, effort) if channels else effort
-            self._options |= {name: level for name in ("reasoning_effort", "reasoning_strength") if name in template.text}
+            self._options |= {name: level for name in _EFFORT_VARIABLES if name in template.text}
         return thinks
 
     def _offer(self, tools: Sequence[Mapping[str, Any]]) -> None:

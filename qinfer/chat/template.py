@@ -1,6 +1,7 @@
 """What a chat template can show. Each fact is found when it is first needed, by rendering a small chat."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal
 
@@ -10,8 +11,8 @@ from .formats import format_of
 
 _QUESTION = {"role": "user", "content": "Hi"}
 _BARE_TOOL = {"type": "function", "function": {"name": "probe_tool"}}
-TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
-_TOOLS = [{"type": "function", "function": _BARE_TOOL["function"] | TOOL_DEFAULTS}]  # type: ignore[operator]
+TOOL_DEFAULTS: dict[str, Any] = {"description": "", "parameters": {"type": "object", "properties": {}}}
+_TOOLS = [{"type": "function", "function": {"name": "probe_tool"} | TOOL_DEFAULTS}]
 
 
 class Template:
@@ -77,10 +78,12 @@ class Template:
         return bool(asks) and not self.thinking_switch
 
     def _render(self, messages: Sequence[Message], **options: Any) -> str:
-        try:
-            return self._tokenizer.render_chat(messages, chat_template=self.text, add_generation_prompt=True, **options)
-        except QinferError:
-            return ""
+        options |= {"chat_template": self.text, "add_generation_prompt": True}
+        # A template that is only for tools may fail without any.
+        for attempt in (options, {"tools": _TOOLS} | options):
+            with suppress(QinferError):
+                return self._tokenizer.render_chat(messages, **attempt)
+        return ""
 
 
 def _turn(count: int, kind: type, **fields: str) -> list[Message]:

@@ -10,6 +10,9 @@ from .listed_flags import CommandWithLists
 from .shared import given_options, ignored_flags, ignored_options, model_options
 
 _KOBOLD = "--launch-kobold-api"
+# vLLM needs these for tool calls and reasoning. Here the chat template tells the formats.
+_PARSER_SWITCHES = ("enable_auto_tool_choice", "enable_reasoning", "exclude_tools_when_tool_choice_none")
+_PARSER_NAMES = ("tool_call_parser", "reasoning_parser")
 
 
 @click.command(cls=CommandWithLists)
@@ -30,6 +33,9 @@ _KOBOLD = "--launch-kobold-api"
 )
 @click.option("--chat-template", metavar="FILE", help="A Jinja template in place of the model's.")
 @click.option(
+    "--default-chat-template-kwargs", metavar="JSON", help='For the template, such as {"enable_thinking": false}.'
+)
+@click.option(
     "--max-queued-seqs",
     type=click.IntRange(1),
     default=2048,
@@ -38,6 +44,7 @@ _KOBOLD = "--launch-kobold-api"
 )
 @click.option("--seed", type=int, metavar="S", help="For requests that have no seed.")
 @model_options
+@ignored_options(_PARSER_SWITCHES, _PARSER_NAMES)
 @ignored_options(("launch_kobold_api", *SWITCHES, *(f"no_{name}" for name in (*SWITCHES, "enable_lora"))), WITH_VALUES)
 def serve(
     host: str,
@@ -45,6 +52,7 @@ def serve(
     api_key: tuple[str, ...],
     served_model_name: tuple[str, ...],
     chat_template: str | None,
+    default_chat_template_kwargs: str | None,
     max_queued_seqs: int,
     **flags: Any,
 ) -> None:
@@ -54,12 +62,13 @@ def serve(
     Aphrodite work too. SIGTERM lets open requests finish.
     """
     from ..server.serving import serve
-    from ..server.settings import ServerSettings, find_api_keys, read_chat_template
+    from ..server.settings import ServerSettings, find_api_keys, read_chat_template, read_template_variables
 
     given, log = given_options(flags), logging.getLogger("qinfer")
     template = None if chat_template is None else read_chat_template(chat_template)
     names = tuple(dict.fromkeys(filter(None, served_model_name))) or (given["model"],)
-    settings = ServerSettings(host, port, names, template, max_queued_seqs, find_api_keys(api_key))
+    variables = read_template_variables(default_chat_template_kwargs) if default_chat_template_kwargs else {}
+    settings = ServerSettings(host, port, names, template, max_queued_seqs, find_api_keys(api_key), variables)
     if ignored := [flag for flag in ignored_flags() if flag != _KOBOLD]:
         log.warning(f"These flags have no meaning here, and are ignored: {', '.join(ignored)}.")
     if _KOBOLD in ignored_flags():

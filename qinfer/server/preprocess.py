@@ -1,18 +1,26 @@
 """Turns a request's body into checked token ids and settings. Tokenizing is slow, so this runs on a thread."""
 
-import inspect
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from ..chat.conversation import Chats, Conversation
+from ..chat.parser import Parser
+from ..chat.prompt import THINKING_VARIABLES
+from ..chat.request import ChatError, ChatRequest
+from ..config.structured_outputs import as_structured_outputs
+from ..engine.detokenizer import Completion
 from ..engine.engine import Engine, check_token_ids
 from ..loaders import QinferError
 from ..sampling_params import SamplingParams
-from ..text.tokenizer import text_of
+from ..text.tokenizer import Message, text_of
 from .admission import MOST_BYTES_EACH, PROMPT_TOKEN_BYTES, TOO_LARGE
+from .chat_protocol import ChatBody, TokenizeBody
+from .chat_reply import ChatReply
 from .errors import ApiError, PromptTooLongError
-from .protocol import SAMPLING_FIELDS, ChatBody, CompletionBody, DetokenizeBody, Generating, Templated, TokenizeBody
-from .replies import ChatReply, CompletionReply
+from .protocol import SAMPLING_FIELDS, CompletionBody, DetokenizeBody, Generating
+from .replies import CompletionReply
 from .settings import ServerSettings
 from .threads import Job
 
@@ -26,29 +34,64 @@ _PART_CHARACTERS, _TOKENS_PER_CUT = 1 << 14, 16
 
 class Intake:
     def __init__(self, engine: Engine, settings: ServerSettings) -> None:
-        self._engine, self._settings = engine, settings
+        self._engine, self._settings, self._chats = engine, settings, Chats(engine)
 
     def chat(self, body: ChatBody, job: Job) -> ChatReply:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         sampling = body.sampling(self._engine.defaults.sampling.get("max_tokens"))
-        params = self._params(sampling | {"logprobs": body.top_logprobs if body.logprobs else None}, prompts=1)
+        sampling["logprobs"] = body.top_logprobs if body.logprobs else None
+
+        def edit(prompt: list[int], max_tokens: int | None) -> list[int]:
+            return self._truncated(self._opened(prompt, body.add_special_tokens), body, max_tokens)
+
+        is_edited = body.truncate_prompt_tokens or body.add_special_tokens
+        with _calling_the_format(body.format_field):
+            completions, parsers = self.start_chat(body.chat_request(), sampling, job, edit if is_edited else None)
+        return ChatReply(body, completions, parsers, self._settings.model_names[0], self._engine.tokenizer)
+
+    def start_chat(
+        self,
+        request: ChatRequest,
+        sampling: Mapping[str, Any],
+        job: Job,
+        edit: Callable[[list[int], int | None], list[int]] | None = None,
+    ) -> tuple[list[Completion], list[Parser]]:
+        """Check a chat of any API. Return the answers to generate, and a parser for the text of each.
+
+        `sampling` has the arguments of SamplingParams. `edit` may change the prompt, given `max_tokens`.
+        """
+        params = self._params(sampling, prompts=1)
         with _blaming("messages"):
-            prompt = self._encode_chat(body, job, must_fit=not body.truncate_prompt_tokens)
-            completions = self._engine.prepare(self._fitted(prompt, body, params.max_tokens, "messages"), params)
-        return ChatReply(body, completions, self._settings.model_names[0], self._engine.tokenizer)
+            conversation = self._conversation(request, job, must_fit=not edit)
+            prompt = conversation.prompt.tokens()
+            prompt = edit(prompt, params.max_tokens) if edit else prompt
+            self._check_fit(prompt, params.max_tokens, "messages")
+            completions = conversation.prepare(prompt, params)
+            return completions, [conversation.parser() for _ in completions]
+
+    def encode_chat(self, request: ChatRequest, job: Job) -> list[int]:
+        """Return the prompt of a chat of any API, which need not fit the context."""
+        with _blaming("messages"):
+            return self._conversation(request, job, must_fit=False).prompt.tokens()
 
     def completions(self, body: CompletionBody, job: Job) -> CompletionReply:
+        with _calling_the_format(body.format_field):
+            return self._completions(body)
+
+    def _completions(self, body: CompletionBody) -> CompletionReply:
         models_default = self._engine.defaults.sampling.get("max_tokens", _DEFAULT_COMPLETION_TOKENS)
         given, sampling = body.prompts(), body.sampling(min(models_default, _DEFAULT_COMPLETION_TOKENS))
         only_score = body.echo and sampling["max_tokens"] == 0
         sampling |= {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
         params = self._params(sampling | {"max_tokens": 1} if only_score else sampling, len(given))
+        max_tokens = 0 if only_score else params.max_tokens
         prompts, echoed, total = [], [], 0
         with _blaming("prompt"):
             for each in given:
                 whole = self._encode(each, body.add_special_tokens, must_fit=not body.truncate_prompt_tokens)
-                prompts.append(self._fitted(whole, body, 0 if only_score else params.max_tokens, "prompt"))
+                prompts.append(self._truncated(whole, body, max_tokens))
+                self._check_fit(prompts[-1], max_tokens, "prompt")
                 echoed.append(each if isinstance(each, str) and len(prompts[-1]) == len(whole) else None)
                 if (total := total + len(whole)) * PROMPT_TOKEN_BYTES > MOST_BYTES_EACH:
                     raise ApiError(400, TOO_LARGE, "prompt")
@@ -61,7 +104,7 @@ class Intake:
             raise ApiError(400, "Give either prompt or messages.", "prompt")
         with _blaming("messages" if body.messages else "prompt"):
             if body.prompt is None:
-                tokens = self._encode_chat(body, job, must_fit=False)
+                tokens = self._opened(self.encode_chat(body.chat_request(), job), body.add_special_tokens)
             else:
                 tokens = self._encode(body.prompt, body.add_special_tokens is not False, must_fit=False)
         pieces = self._engine.tokenizer.inner.convert_ids_to_tokens(tokens) if body.return_token_strs else None
@@ -74,7 +117,10 @@ class Intake:
             check_token_ids(body.tokens, self._engine.spec)
             return {"prompt": self._engine.tokenizer.decode(body.tokens, skip_special_tokens=False)}
 
-    def _params(self, sampling: dict[str, Any], prompts: int) -> SamplingParams:
+    def _params(self, sampling: Mapping[str, Any], prompts: int) -> SamplingParams:
+        if outputs := sampling.get("structured_outputs"):
+            with _blaming("structured_outputs"):  # its errors begin with one of its own keys
+                as_structured_outputs(outputs)
         with _blaming(None):
             params = self._engine.model_sampling(**sampling)
         if most_tokens := self._engine.defaults.most_tokens:
@@ -84,17 +130,20 @@ class Intake:
             raise ApiError(400, f"The request asks for {count} answers, and the queue holds {most}. Split it.", "n")
         return params
 
-    def _fitted(self, prompt: list[int], body: Generating, max_tokens: int | None, source: str) -> list[int]:
-        """Return the prompt, truncated if the request asks for that, or refuse it if it does not fit the context."""
-        context, answer_tokens = self._engine.context, int(max_tokens != 0)
-        if kept := body.truncate_prompt_tokens:
-            kept = kept if kept > 0 else context - (max_tokens or answer_tokens)
-            if kept < 1:
-                raise ApiError(400, "max_tokens leaves no room for a truncated prompt. Lower it.", "max_tokens")
-            prompt = prompt[:kept] if body.truncation_side == "right" else prompt[-kept:]
-        if len(prompt) + answer_tokens > context:
-            raise PromptTooLongError(len(prompt), context, source)
-        return prompt
+    def _truncated(self, prompt: list[int], body: Generating, max_tokens: int | None) -> list[int]:
+        if not (kept := body.truncate_prompt_tokens):
+            return prompt
+        kept = kept if kept > 0 else self._engine.context - (1 if max_tokens is None else max_tokens)
+        if kept < 1:
+            raise ApiError(400, "max_tokens leaves no room for a truncated prompt. Lower it.", "max_tokens")
+        return prompt[:kept] if body.truncation_side == "right" else prompt[-kept:]
+
+    def _check_fit(self, prompt: list[int], max_tokens: int | None, source: str) -> None:
+        if len(prompt) + int(max_tokens != 0) > self._engine.context:
+            raise PromptTooLongError(len(prompt), self._engine.context, source)
+
+    def _opened(self, prompt: list[int], add_special_tokens: bool | None) -> list[int]:
+        return self._engine.tokenizer.opening_tokens + prompt if add_special_tokens else prompt
 
     def _encode(self, prompt: str | list[int], add_special_tokens: bool, must_fit: bool) -> list[int]:
         if not isinstance(prompt, str):
@@ -102,29 +151,25 @@ class Intake:
         self._check_size(prompt, "prompt", must_fit)
         return self._engine.tokenizer.encode(prompt, add_special_tokens)
 
-    def _encode_chat(self, body: Templated, job: Job, must_fit: bool) -> list[int]:
+    def _conversation(self, request: ChatRequest, job: Job, must_fit: bool) -> Conversation:
         tokenizer, template = self._engine.tokenizer_if_any, self._settings.chat_template
         if not (tokenizer and (template or tokenizer.has_chat_template)):
             lack = "chat template" if tokenizer else "tokenizer, and so no use for a chat template"
             raise QinferError(
                 f"This model has no {lack}. Start the server with --chat-template FILE, or use /v1/completions."
             )
-        # transformers would take these names as its own arguments, and not as variables of the template.
-        reserved = {"messages", "self", *inspect.signature(tokenizer.inner.apply_chat_template).parameters}
-        reserved |= {"conversations"}
-        for name, value in body.chat_template_kwargs.items():
-            if name in reserved or isinstance(value, dict | list):
-                raise ApiError(400, f"chat_template_kwargs.{name:.80} is not supported.", "chat_template_kwargs")
-        messages, options = [message.for_template() for message in body.messages], body.template_options()
         # The template copies the text several times, so a hopeless amount is refused before it runs.
-        contents = [text_of(message["content"]) or "" for message in messages]
+        contents = [text for message in request.messages for text in _texts_in(message)]
         if (characters := sum(map(len, contents))) > self._most_characters:
             self._check_size("\n".join(contents)[: self._most_characters + 1], "messages", must_fit, characters)
-        self._check_size(
-            tokenizer.render_chat(messages, job.while_slow, chat_template=template, **options), "messages", must_fit
-        )
-        tokens = tokenizer.encode_chat(messages, chat_template=template, **options)
-        return tokenizer.opening_tokens + tokens if body.add_special_tokens else tokens
+        defaults = dict(self._settings.template_variables)
+        if request.thinking is not None or request.reasoning_effort:  # the request's own switch wins
+            defaults = {name: value for name, value in defaults.items() if name not in THINKING_VARIABLES}
+        request = dataclasses.replace(request, variables=defaults | dict(request.variables))
+        conversation = self._chats.start(request, template)
+        conversation.check_tools()
+        self._check_size(conversation.prompt.text(job.while_slow), "messages", must_fit)
+        return conversation
 
     @property
     def _most_characters(self) -> int:
@@ -156,11 +201,31 @@ class Intake:
             raise ApiError(400, message, source, "context_length_exceeded")
 
 
+def _texts_in(message: Message) -> Iterator[str]:
+    yield text_of(message.get("content")) or ""
+    for call in message.get("tool_calls") or ():
+        if isinstance(arguments := call["function"].get("arguments"), str):
+            yield arguments
+
+
+@contextmanager
+def _calling_the_format(name: str) -> Iterator[None]:
+    """Make errors about the answer's format name the field that the request used for it."""
+    try:
+        yield
+    except ApiError as error:
+        if error.param != "structured_outputs":
+            raise
+        raise ApiError(400, str(error).replace("structured_outputs", name), name) from None
+
+
 @contextmanager
 def _blaming(param: str | None) -> Iterator[None]:
     """Turn a QinferError into an API error that names a parameter. Sampling errors begin with the parameter's name."""
     try:
         yield
+    except ChatError as error:
+        raise ApiError(400, str(error), error.field) from None
     except QinferError as error:
         named = str(error).partition(" ")[0].removesuffix("'s")
         raise ApiError(400, str(error), named if named in SAMPLING_FIELDS else param) from None

@@ -6,19 +6,20 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ..sampling_params import SamplingParams
+from .answer_format import asked_format
 from .errors import ApiError
 from .json_text import read_object
-from .unsupported import is_idle, is_idle_in_message
+from .unsupported import is_idle
 
 MOST_N, MOST_PROMPTS, MOST_LOGPROBS, MOST_LISTED = 128, 1024, 20, 1024
 MOST_STOPS, LONGEST_STOP = 64, 1024
 MOST_BAD_WORDS, LONGEST_BAD_WORD = 256, 64
-MOST_MESSAGES, MOST_ALLOWED = 10_000, 1 << 18
+MOST_ALLOWED = 1 << 18
 
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -40,7 +41,7 @@ class _Strict(BaseModel):
         return is_idle(name, value)
 
 
-class Body(_Strict):
+class Body(Strict):
     model: str | None = None
 
     @classmethod
@@ -55,7 +56,7 @@ class Body(_Strict):
         raise ApiError(400, f"{place or 'The body'} is not valid: {problem['msg']}.", place or None)
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     model_config = ConfigDict(extra="ignore")
 
     include_usage: bool = False
@@ -94,10 +95,25 @@ class Generating(Body):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
 
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    guided_whitespace_pattern: Any = None
+    json_schema: Any = None
+    grammar: Any = None
+
     @model_validator(mode="before")
     @classmethod
     def _with_a_list_of_stops(cls, given: dict[str, Any]) -> dict[str, Any]:
         return given | {"stop": [given["stop"]]} if isinstance(given.get("stop"), str) else given
+
+    @property
+    def format_field(self) -> str:
+        """The name under which the request asks for its answer's format."""
+        return asked[0] if (asked := asked_format(vars(self))) else "structured_outputs"
 
     def sampling(self, default_max_tokens: int | None) -> dict[str, Any]:
         """Return the arguments of SamplingParams that the request sets."""
@@ -106,6 +122,7 @@ class Generating(Body):
         given = {name: getattr(self, name) for name in self.model_fields_set & SAMPLING_FIELDS}
         if given.get("top_p") == 0:  # OpenAI allows it, and keeps the likeliest token
             given["top_p"] = sys.float_info.min
+        given["structured_outputs"] = asked[1] if (asked := asked_format(vars(self))) else None
         limits = (self.max_completion_tokens, self.max_tokens)
         max_tokens = next((limit for limit in limits if limit is not None), default_max_tokens)
         given |= {"stop": list(filter(None, self.stop)), "bad_words": list(filter(None, self.bad_words))}
@@ -133,56 +150,6 @@ class CompletionBody(Generating):
         if not all(isinstance(each, str) or _are_ids(each) for each in listed):
             raise ApiError(400, "prompt must be text, a list of token ids, or a list of either.", "prompt")
         return listed
-
-
-class ChatMessage(_Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Any = None
-    name: str | None = None
-    tool_call_id: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    thinking: str | None = None
-    refusal: str | None = None
-
-    @staticmethod
-    def _is_idle(name: str, value: object) -> bool:
-        return is_idle_in_message(name, value)
-
-    def for_template(self) -> dict[str, Any]:
-        if self.content is None and self.role != "assistant":
-            raise ApiError(400, f"A {self.role} message has no content.", "messages")
-        role = "system" if self.role == "developer" else self.role
-        given = {name: value for name, value in self if value is not None}
-        return given | {"role": role, "content": (self.refusal or "") if self.content in (None, "") else self.content}
-
-
-class Templated(Body):
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    add_special_tokens: bool | None = None
-    chat_template_kwargs: Annotated[dict[str, Any], Field(max_length=MOST_LISTED)] = {}
-    enable_thinking: bool | None = None  # Qwen's own API has it at the top level
-
-    def template_options(self) -> dict[str, Any]:
-        continues = self.continue_final_message
-        opens_answer = not continues if self.add_generation_prompt is None else self.add_generation_prompt
-        options = {"add_generation_prompt": opens_answer, "continue_final_message": continues}
-        if self.enable_thinking is not None:
-            options["enable_thinking"] = self.enable_thinking
-        return options | self.chat_template_kwargs
-
-
-class ChatBody(Generating, Templated):
-    logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] = 0
-
-
-class TokenizeBody(Templated):
-    messages: Annotated[list[ChatMessage], Field(max_length=MOST_MESSAGES, fail_fast=True)] = []
-    prompt: str | None = None
-    return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 
 from ..engine.detokenizer import Completion, best_of
 from ..text.tokenizer import Tokenizer
-from .logprobs import CompletionLogprobs, chat_logprobs
-from .protocol import ChatBody, CompletionBody, Generating
+from .logprobs import CompletionLogprobs
+from .protocol import CompletionBody, Generating
 
 Json = dict[str, Any]
 _LONGEST_REQUEST_ID = 256
@@ -75,9 +75,9 @@ class Reply(ABC):
         self._tokens_sent[update.place] = update.tokens
         choice = {
             "index": update.place,
-            **self._content(completion, update, tokens),
             "finish_reason": output.finish_reason if update.is_last else None,
             "stop_reason": output.stop_reason if update.is_last else None,
+            **self._content(completion, update, tokens),
         }
         return choice | {"token_ids": output.token_ids[tokens]} if self._returns_ids else choice
 
@@ -96,30 +96,6 @@ class Reply(ABC):
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(each.reused_tokens for each in firsts)},
         }
-
-
-class ChatReply(Reply):
-    def __init__(self, body: ChatBody, completions: Sequence[Completion], model: str, tokenizer: Tokenizer) -> None:
-        super().__init__(body, completions, model, "chatcmpl", "chat.completion" + ".chunk" * body.stream)
-        self._tokenizer, self._has_logprobs = tokenizer, body.logprobs
-
-    def whole(self) -> Json:
-        return super().whole() | self._prompt_ids()
-
-    def opening_chunks(self) -> Iterator[Json]:
-        for place in range(len(self.completions)):
-            delta = {"role": "assistant", "content": ""}
-            chunk = self._chunk_of({"index": place, "delta": delta, "logprobs": None, "finish_reason": None})
-            yield chunk if place else chunk | self._prompt_ids()
-
-    def _content(self, completion: Completion, update: Update, tokens: slice) -> Json:
-        logprobs = chat_logprobs(completion.scores[tokens], self._tokenizer) if self._has_logprobs else None
-        if self.is_streamed:
-            return {"delta": {"content": update.text}, "logprobs": logprobs}
-        return {"message": {"role": "assistant", "content": update.text, "refusal": None}, "logprobs": logprobs}
-
-    def _prompt_ids(self) -> Json:
-        return {"prompt_token_ids": self.completions[0].prompt} if self._returns_ids else {}
 
 
 class CompletionReply(Reply):

@@ -14,12 +14,13 @@ from starlette.types import ASGIApp
 from ..engine.engine import Engine
 from ..loaders import QinferError
 from .admission import Capacity
+from .chat_protocol import ChatBody, TokenizeBody
 from .errors import ApiError, json_response
 from .json_text import pieces_of
 from .metrics import Metrics
 from .middleware import Guard
 from .preprocess import Intake
-from .protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from .protocol import Body, CompletionBody, DetokenizeBody
 from .replies import Reply, Update
 from .sending import Updates, stream_response, whole_response
 from .settings import ServerSettings

@@ -3,12 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..loaders import QinferError, first_line, user_path
 from ..text.encoding import decode_text
+from .chat_protocol import is_template_variable
 
 # vLLM's and Aphrodite's variables count too, so that a server that migrates to qinfer still requires its key.
 _KEY_VARIABLES = ("QINFER_API_KEY", "VLLM_API_KEY", "APHRODITE_API_KEY")
@@ -22,6 +24,7 @@ class ServerSettings:
     chat_template: str | None
     most_sequences: int  # running or waiting
     api_keys: tuple[str, ...] = field(repr=False)
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
 
 
 def find_api_keys(given: Sequence[str]) -> tuple[str, ...]:
@@ -30,6 +33,16 @@ def find_api_keys(given: Sequence[str]) -> tuple[str, ...]:
     if not all(keys := tuple(key.strip() for key in given)):
         raise QinferError("--api-key has an empty key. Give a key, or leave the flag out.")
     return keys
+
+
+def read_template_variables(given: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(given), dict) and all(map(is_template_variable, found, found.values())):
+            return found
+    raise QinferError(
+        "--default-chat-template-kwargs must be a JSON object of the template's variables, with plain values. "
+        """An example is '{"enable_thinking": false}'."""
+    )
 
 
 def read_chat_template(given: str) -> str:

@@ -12,28 +12,27 @@ _OFF_VALUES: OffValues = {
     # Settings of features that a request cannot switch on here.
     **dict.fromkeys(("parallel_tool_calls", "length_penalty", "early_stopping", "watermarking"), ANY),
     **dict.fromkeys(("media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"), ANY),
-    **dict.fromkeys(("guided_decoding_backend", "guided_whitespace_pattern", "routed_experts_prompt_start"), ANY),
+    **dict.fromkeys(("guided_decoding_backend", "routed_experts_prompt_start"), ANY),
     **dict.fromkeys(("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "smoothing_curve", "xtc_threshold"), ANY),
     **dict.fromkeys(("dry_base", "dry_allowed_length", "dry_sequence_breakers"), ANY),
     "spaces_between_special_tokens": (True, False),
     # For these, 0, false or empty is not the only way to be off, or is no way.
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("do_sample", "add_bos_token", "include_reasoning"), (True,)),
-    **dict.fromkeys(("guided_json", "json_schema", "web_search_options", "prompt_logprobs", "moderation"), ()),
+    **dict.fromkeys(("web_search_options", "prompt_logprobs", "moderation"), ()),
     **dict.fromkeys(("typical_p", "typical", "tfs", "tfs_z", "repeat_penalty", "rep_pen", "guidance_scale"), (1,)),
     **dict.fromkeys(("thinking_token_budget", "reasoning_budget", "n_predict"), (-1,)),
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_length", "temp"), ()),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "verbosity": ("medium",),
 }
 # Clients send these objects with every key null or 0.
-_GROUPS = ("structured_outputs", "repetition_detection")
+_GROUPS = ("repetition_detection",)
 # A model that thinks does so by default, so false or 0 asks for a change.
 _ABOUT_THINKING = re.compile("think|reason")
 
 # A message's fields that say something to the model. Clients keep their own data in any others.
-_IN_MESSAGES = ("tool_calls", "function_call", "audio", "images", "tools", "task", "prefix", "partial")
+_IN_MESSAGES = ("function_call", "audio", "images", "videos", "tools", "task", "prefix", "partial")
 
 
 def is_idle(name: str, value: object) -> bool:

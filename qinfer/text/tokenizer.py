@@ -1,5 +1,6 @@
 """Text to token ids and back, with the model's own tokenizer and chat template. It never runs the model's code."""
 
+import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ Message = Mapping[str, Any]
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # For each type of a message's part that is text, the key that holds it.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MEDIA = ("image", "audio", "video", "file")
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -31,6 +33,11 @@ class Tokenizer:
             self.inner.chat_control_tokens = [t for t in added if t.strip() and t in template and "think" not in t]
         self._pieces: dict[int, str] = {token: piece for piece, token in self.inner.get_vocab().items()}
         self.longest_piece = max(map(len, self._pieces.values()), default=1)
+        added_tokens = self.inner.added_tokens_decoder.items()
+        self.added_tokens: dict[str, int] = {added.content: token for token, added in added_tokens}
+        self._special: dict[int, str] = {token: added.content for token, added in added_tokens if added.special}
+        self._skipped: frozenset[int] | None = None  # None is all special tokens
+        self._keeping: dict[str, Tokenizer] = {}
         self._bytes: dict[int, bytes] = {}
         self._has_text: dict[tuple[int, bool], bool] = {}
         # The first call clears any padding or truncation, which must not happen while another thread encodes.
@@ -53,6 +60,16 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self.inner.chat_template)
 
+    def keeping(self, markers: str) -> "Tokenizer":
+        """Return a tokenizer that never skips the special tokens that are spelt out in `markers`."""
+        if markers not in self._keeping:
+            skipped, other = frozenset(token for token, text in self._special.items() if text not in markers), self
+            if len(skipped) < len(self._special):
+                other = copy.copy(self)
+                other._skipped, other._has_text, other._keeping = skipped, {}, {}
+            self._keeping[markers] = other
+        return self._keeping[markers]
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         _check_text(text)
         return list(self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
@@ -60,6 +77,8 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         # A model's vocabulary is often padded beyond its tokenizer's.
         known = [token for token in token_ids if token in self._pieces]
+        if skip_special_tokens and self._skipped is not None:
+            known, skip_special_tokens = [token for token in known if token not in self._skipped], False
         return str(
             self.inner.decode(known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
         )
@@ -112,8 +131,7 @@ class Tokenizer:
         """Apply the chat template, which transformers renders in Jinja's sandbox."""
         if not (self.has_chat_template or options.get("chat_template")):
             raise QinferError("This model has no chat template. Pass chat_template=, or use generate().")
-        if not messages or not all(isinstance(each, Mapping) and {"role", "content"} <= set(each) for each in messages):
-            raise QinferError('A chat must be a list of messages such as {"role": "user", "content": "Hi"}.')
+        check_messages(messages)
         if options.get("continue_final_message") and options.get("add_generation_prompt"):
             raise QinferError("continue_final_message and add_generation_prompt exclude each other. Leave one out.")
         plain = list(map(_for_template, messages))
@@ -127,11 +145,19 @@ class Tokenizer:
             ) from None
 
 
+def check_messages(messages: Sequence[object]) -> None:
+    def is_message(each: object) -> bool:
+        return isinstance(each, Mapping) and "role" in each and ("content" in each or bool(each.get("tool_calls")))
+
+    if not (messages and all(map(is_message, messages))):
+        raise QinferError('A chat must be a list of messages such as {"role": "user", "content": "Hi"}.')
+
+
 def _for_template(message: Message) -> Message:
     """Return a message with its content as text, and any reasoning under each name that templates read."""
     reasoning = next(filter(None, map(message.get, REASONING_FIELDS)), None)
     aliases = dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else {}
-    return {**message, **aliases, "content": text_of(message["content"])}
+    return {**message, **aliases, "content": text_of(message.get("content"))}
 
 
 def _check_text(text: str) -> None:
@@ -155,9 +181,12 @@ def text_of(content: Any) -> str | None:
     texts = list(map(_text_of_part, content)) if isinstance(content, list) else [None]
     if not all(isinstance(text, str) for text in texts):
         # The content is not quoted, since a server logs this.
+        parts = content if isinstance(content, list) else [content]
+        kinds = " ".join(str(part.get("type") or list(part)) for part in parts if isinstance(part, Mapping))
+        if medium := next((each for each in _MEDIA if each in kinds), None):
+            raise QinferError(f"A message has a part with {medium} data, but qinfer takes only text. Leave it out.")
         raise QinferError(
-            'A message\'s content must be text, or a list of parts such as {"type": "text", "text": "Hi"}. '
-            "Images, sound and files are not supported."
+            'A message\'s content must be text, or a list of parts such as {"type": "text", "text": "Hi"}.'
         )
     return "\n".join(map(str, texts))
 

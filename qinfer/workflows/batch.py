@@ -6,13 +6,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..engine.detokenizer import Completion
 from ..loaders import QinferError
 from ..sampling_params import SamplingParams
 from ..utils.progress import progress_bar
-from .answering import Prompter
+from .answering import Encoded, Prompter
 from .batch_file import Entry
 
 _log = logging.getLogger("qinfer")
@@ -26,7 +25,7 @@ _MOST_NAMED = 10
 class _Job:
     entry: Entry
     params: SamplingParams
-    prompt: list[int] = field(default_factory=list)
+    prompt: Encoded = field(default_factory=lambda: Encoded([], None))
     completion: Completion | None = None
 
     @property
@@ -42,7 +41,8 @@ def answer_entries(prompter: Prompter, entries: Sequence[Entry]) -> None:
         raise QinferError(_described(failed[0]))
     for entry in failed[:_MOST_NAMED]:
         _log.warning(_described(entry))
-    prompter.engine.start([prompter.most_tokens(job.prompt, job.params) for job in unwritten if not job.entry.error])
+    lengths = [prompter.most_tokens(job.prompt.tokens, job.params) for job in unwritten if not job.entry.error]
+    prompter.engine.start(lengths)
 
     with progress_bar("Answering", len(entries), logged=True, counted=True, among_prints=True) as advance:
         while unwritten:
@@ -60,7 +60,7 @@ def _encode(prompter: Prompter, entry: Entry) -> _Job:
         if not entry.error:
             job.params = prompter.params_with(entry.sampling) if entry.sampling else prompter.params
             job.prompt = prompter.encode(entry.messages, entry.is_raw)
-            prompter.engine.check_prompt(job.prompt)
+            prompter.engine.check_prompt(job.prompt.tokens)
     except QinferError as error:
         entry.error = str(error)
     return job
@@ -70,7 +70,7 @@ def _answer_some(prompter: Prompter, jobs: Sequence[_Job], advance: Callable[[in
     for job in jobs:
         try:
             # The context is final only now that the cache has been allocated.
-            job.completion = None if job.entry.error else prompter.engine.prepare(job.prompt, job.params)[0]
+            job.completion = None if job.entry.error else job.prompt.prepare(prompter.engine, job.params)
         except QinferError as error:
             job.entry.error = str(error)
     completions, unwritten = [job.completion for job in jobs if job.completion], deque(jobs)
@@ -93,12 +93,9 @@ def _answer_some(prompter: Prompter, jobs: Sequence[_Job], advance: Callable[[in
 
 
 def _write(job: _Job) -> None:
-    result: dict[str, Any] = {"error": job.entry.error}
-    if job.completion:
-        output = job.completion.output
-        result = {"text": output.text, "token_ids": output.token_ids, "finish_reason": output.finish_reason}
+    result = job.prompt.report(job.completion) if job.completion else {"error": job.entry.error}
     # A label never takes the place of a key of the answer.
-    own = {"line", "error", "text", "token_ids", "finish_reason"}
+    own = {"line", "error", "text", "token_ids", "finish_reason", *result}
     labels = {f"input_{key}" if key in own else key: value for key, value in job.entry.labels.items()}
     print(json.dumps({"line": job.entry.line, **labels, **result}), flush=True)
 

@@ -162,7 +162,7 @@ def _checked_message(message: Message) -> Message:
     """Most templates print any role as it is, or drop its message, so a misspelt one would pass unnoticed."""
     if (role := str(message["role"]).strip().lower()) not in _ROLES:
         raise QinferError(f'A message has the role {message["role"]!r:.40}. Use "system", "user" or "assistant".')
-    if media := [key for key in ("images", "audio") if message.get(key)]:
+    if media := [key for key in ("images", "audio", "videos") if message.get(key)]:
         raise QinferError(f'A message has "{media[0]}", but only text is supported. Leave it out.')
     return {**message, "role": "system" if role == "developer" else role}
 

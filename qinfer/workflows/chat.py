@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ..loaders import QinferError
 from ..text.tokenizer import Message
-from .answering import Prompter, stream_in_order, user_message
+from .answering import Encoded, PrintedAnswer, Prompter, stream_in_order, user_message
 
 _log = logging.getLogger("qinfer")
 
@@ -43,27 +43,26 @@ def chat(prompter: Prompter) -> None:
 
 def _take_turn(prompter: Prompter, history: list[Message], text: str) -> list[Message]:
     """Answer a message, and return the new history. An answer that was stopped stays in it as far as it got."""
-    messages, output = [*history, user_message(text)], None
+    messages, answer = [*history, user_message(text)], None
     try:
-        [completion] = prompter.engine.prepare(_fit(prompter, messages), prompter.params)
-        output = completion.output
-        stream_in_order(prompter.engine, [completion])
+        answer = PrintedAnswer(prompter.engine, _fit(prompter, messages), prompter.params)
+        stream_in_order(prompter.engine, [answer])
     except KeyboardInterrupt:
         print(flush=True)
     except QinferError as error:
-        if prompter.engine.client.ending or output:
+        if prompter.engine.client.ending or answer:
             raise
         _log.warning(error)
-    if prompter.raw or output is None or not output.token_ids:
+    if prompter.raw or answer is None or not answer.completion.output.token_ids:
         return history
-    return [*messages, {"role": "assistant", "content": output.text}]
+    return [*messages, answer.message]
 
 
-def _fit(prompter: Prompter, messages: list[Message]) -> list[int]:
+def _fit(prompter: Prompter, messages: list[Message]) -> Encoded:
     """Encode the chat, dropping its oldest turns from `messages` until there is room for an answer."""
     context, count = prompter.engine.context, len(messages)
     room = context - min(prompter.params.max_tokens or context, context // 2)
-    while len(prompt := prompter.encode(messages)) > room and len(messages) > 1:
+    while len((prompt := prompter.encode(messages)).tokens) > room and len(messages) > 1:
         del messages[:2]
     if len(messages) < count:
         _log.warning("The context is full, so the oldest turns are left out.")

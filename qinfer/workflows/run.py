@@ -11,14 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config.options import Options
-from ..engine.detokenizer import Completion
 from ..engine.engine import Engine
 from ..executor.torchrun import Rendezvous
 from ..loaders import QinferError
 from ..planning.load_plan import checked_spec, find_source
 from ..sampling_params import SamplingParams
 from ..text.encoding import decode_text
-from .answering import Prompter, stream_in_order, user_message
+from .answering import PrintedAnswer, Prompter, stream_in_order, user_message
 from .batch import answer_entries
 from .batch_file import read_entries
 from .chat import chat
@@ -100,21 +99,21 @@ def _answer_prompts(prompter: Prompter, texts: Sequence[str], as_json: bool) -> 
         _log.warning(f"No prompt was given, so the question is: {DEMO_QUESTION}")
     engine, prompts = prompter.engine, [prompter.encode([user_message(text)]) for text in texts or [DEMO_QUESTION]]
     for prompt in prompts:
-        engine.check_prompt(prompt)
-    engine.start([prompter.most_tokens(prompt, prompter.params) for prompt in prompts])
-    completions = [completion for prompt in prompts for completion in engine.prepare(prompt, prompter.params)]
-    if as_json:
-        for _ in engine.generate(completions):
-            pass
-        print(json.dumps(_report(engine, completions)), flush=True)
-    else:
-        stream_in_order(engine, completions)
+        engine.check_prompt(prompt.tokens)
+    engine.start([prompter.most_tokens(prompt.tokens, prompter.params) for prompt in prompts])
+    if not as_json:
+        stream_in_order(engine, [PrintedAnswer(engine, prompt, prompter.params) for prompt in prompts])
+        return
+    completions = [prompt.prepare(engine, prompter.params) for prompt in prompts]
+    for _ in engine.generate(completions):
+        pass
+    outputs = [prompt.report(completion) for prompt, completion in zip(prompts, completions, strict=True)]
+    print(json.dumps(_report(engine, outputs)), flush=True)
 
 
-def _report(engine: Engine, completions: Sequence[Completion]) -> dict[str, Any]:
-    outputs = [completion.output for completion in completions]
+def _report(engine: Engine, outputs: list[dict[str, Any]]) -> dict[str, Any]:
     return {
-        "outputs": [{"text": o.text, "token_ids": o.token_ids, "finish_reason": o.finish_reason} for o in outputs],
+        "outputs": outputs,
         "ranks": [dataclasses.asdict(rank) for rank in engine.ranks],
         "context": engine.context,
         "backend": engine.placement.backend,

@@ -9,6 +9,7 @@ import torch
 
 from qinfer import LLM, QinferError, SamplingParams, TokensPrompt
 from tests.models import edited_copy, oracle, oracle_greedy, oracle_logits, prompt_ids
+from tests.qinfer.chat.families import template as template_with
 
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
@@ -315,3 +316,23 @@ def test_best_of_returns_the_likeliest_of_its_candidates(llm):
     assert [(each.index, each.token_ids, each.logprobs) for each in best] == [
         (index, ranked[index].token_ids, None) for index in range(2)
     ]
+
+
+def test_a_chat_calls_a_python_function_and_takes_its_message_back(llm):
+    def switch(on: bool):
+        """Switch the light.
+
+        Args:
+            on: Its new state.
+        """
+
+    template = template_with(
+        "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", tools="{{ tools[0].function.name }}"
+    )
+    options = {"chat_template": template, "tools": [switch], "use_tqdm": False}
+    messages, params = [{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=100, seed=0, logit_bias={2: 100})
+    [answer] = llm.chat(messages, params, tool_choice="required", **options)[0].outputs
+    [call] = answer.message["tool_calls"]
+    assert (call["function"]["name"], type(json.loads(call["function"]["arguments"])["on"])) == ("switch", bool)
+    messages += [answer.message, {"role": "tool", "tool_call_id": call["id"], "content": "Done."}]
+    assert answer.text.replace(" ", "") in llm.chat(messages, params, **options)[0].prompt.replace(" ", "")

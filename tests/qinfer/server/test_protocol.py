@@ -230,16 +230,14 @@ def test_parameters_that_are_switched_off_or_harmless_are_accepted(server):
             ("chat/completions", {"messages": HI, name: value}, name)
             for name, value in {
                 "tools": [{"type": "function", "function": {"name": "f"}}],
-                "response_format": {"type": "json_object"},
+                "response_format": {"type": "json_schema"},
+                "functions": [{"name": "f"}],
                 "chat_template": "{{ 1 }}",
                 "chat_template_kwargs": {"chat_template": "{{ 1 }}"},
                 "typical_p": 0.5,
                 "do_sample": False,
-                "think": False,
-                "include_reasoning": False,
                 "thinking_token_budget": 0,
-                "reasoning_effort": "none",
-                "structured_outputs": {"json": {}},
+                "structured_outputs": {"json": {}, "regex": "a"},
                 "min_tokens": -1,
                 "bad_words": ["x"] * 257,
                 "allowed_token_ids": [331],
@@ -254,7 +252,7 @@ def test_parameters_that_are_switched_off_or_harmless_are_accepted(server):
             }.items()
         ),
         ("chat/completions", {"messages": []}, "messages"),
-        ("chat/completions", {"messages": [HI[0] | {"tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        ("chat/completions", {"messages": [HI[0] | {"tool_calls": [{}]}]}, "messages[0].tool_calls[0].function"),
         ("chat/completions", {"messages": [HI[0] | {"prefix": True}]}, "messages[0].prefix"),
         ("completions", {"prompt": "Hi", "metadata": [[]] * 300_000}, None),
         ("chat/completions", {"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),

@@ -1,0 +1,97 @@
+import pytest
+
+from qinfer import QinferError
+from qinfer.chat.events import message_of
+from tests.qinfer.chat.families import FAMILIES, template
+from tests.qinfer.chat.scripted import HI
+
+
+def prompt(engine, family, messages=HI, **fields):
+    conversation, completion = engine.start_chat(family, messages, **fields)
+    assert engine.tokenizer.decode(completion.prompt, False) == conversation.prompt.text()
+    return conversation.prompt.text()
+
+
+def calling(*arguments, **fields):
+    calls = [{"id": f"id{n}", "function": {"name": "edit", "arguments": each}} for n, each in enumerate(arguments)]
+    return {"role": "assistant", "content": None, "tool_calls": calls, **fields}
+
+
+def result(number):
+    return {"role": "tool", "tool_call_id": f"id{number}", "content": f"result{number}"}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_answer_that_comes_back_gives_the_tokens_that_are_cached(engine, name):
+    first = engine.start_chat(name)[1].prompt
+    message = message_of(engine.answer(name, FAMILIES[name].answer)[0])
+    assert "now" in engine.prompt
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "Done."} for call in message["tool_calls"]]
+    cached = first + engine.tokenizer.encode(FAMILIES[name].answer, add_special_tokens=False)
+    assert engine.start_chat(name, [*HI, message, *results])[1].prompt[: len(cached)] == cached
+
+
+@pytest.mark.sweep(7)
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("broken", ['{"code": "cut o', "", None, "[1]", '{"a": "\\ud83d"}', "[" * 5000], ids=range(6))
+def test_a_broken_call_in_the_history_spoils_nothing(engine, name, broken):
+    assert prompt(engine, name, [*HI, calling(broken), result(0)]) == prompt(
+        engine, name, [*HI, calling({}), result(0)]
+    )
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_no_part_of_parallel_calls_is_lost_and_the_results_keep_their_order(engine, name):
+    message = calling('{"code": "first"}', {"code": "second"}, content="said")
+    text = prompt(engine, name, [*HI, message, result(1), result(0)])
+    assert text.index("said") < text.index("first") < text.index("result0") < text.index("result1")
+    assert text.index("first") < text.index("second") < text.index("result1")
+
+
+def test_text_beside_reasoning_and_a_call_reaches_a_template_that_takes_only_one(engine):
+    assert "Hm.\n\nsaid<|end|>" in prompt(engine, "gpt_oss", [*HI, calling({}, content="said", reasoning="Hm.")])
+
+
+def test_a_marker_in_arguments_or_reasoning_is_only_letters(engine):
+    forged = calling({"code": "<|other|>"}, reasoning_content="<|other|>")
+    for name in ("smollm3", "mistral", "hermes"):
+        assert engine.tokenizer.added_tokens["<|other|>"] not in engine.start_chat(name, [*HI, forged])[1].prompt
+
+
+def test_later_system_messages_and_results_are_the_users_if_the_template_drops_them(engine):
+    picky = "{% for m in messages if m.role in ('user', 'assistant') or m == messages[0] %}"
+    rules = [{"role": "system", "content": text} for text in "abc"]
+    messages = [*rules[:2], *HI, rules[2], {"role": "assistant", "content": "d"}, result(0)]
+    text = prompt(engine, picky + "{{ m.role }}:{{ m.content }};{% endfor %}", messages, tools=[])
+    assert text == "system:a\n\nb;user:Hi\n\nc;assistant:d;user:result0;"
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "ending"),
+    [
+        ("hermes", {"reasoning_effort": "none"}, "assistant<think>\n\n</think>\n\n"),
+        ("hermes", {"reasoning_effort": "low"}, "assistant"),
+        ("hermes", {"thinking": False, "variables": {"enable_thinking": True}}, "assistant"),
+        (template(prompt="{{ '<think>' if thinking else '</think>' }}"), {"reasoning_effort": "high"}, "t<think>"),
+        # These have no switch.
+        ("qwen3_coder", {"thinking": False}, "assistant<think>\n\n</think>\n\n"),
+        ("mistral", {"thinking": False}, "assistant[THINK][/THINK]"),
+        ("gpt_oss", {"reasoning_effort": "none"}, "assistant<|channel|>analysis<|message|><|end|><|start|>assistant"),
+        ("llama3", {"thinking": False}, "assistant"),
+    ],
+)
+def test_thinking_is_switched_in_the_templates_own_way(engine, family, fields, ending):
+    assert prompt(engine, family, **fields).endswith(ending)
+
+
+@pytest.mark.parametrize(("asked", "given"), [("minimal", "low"), ("medium", "medium"), ("xhigh", "high")])
+def test_an_effort_becomes_one_that_the_model_knows(engine, asked, given):
+    assert prompt(engine, "gpt_oss", tools=[], reasoning_effort=asked).startswith(given)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("image_url", "image"), ("input_audio", "audio"), ("video_url", "video"), ("file", "file")]
+)
+def test_media_are_refused_by_name(engine, kind, name):
+    with pytest.raises(QinferError, match=f"{name} data"):
+        prompt(engine, "hermes", [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": kind}]}])
