@@ -133,7 +133,7 @@ class ArgumentGrammar:
             others = {name: value for name, value in schema.items() if name != key and name not in _ANNOTATIONS}
             for part in parts:
                 self._refuse(part, {name for name in others if part.get(name) != others[name]})
-            return [option for part in parts for option in self._options(others | part)]
+            return [option for part in parts for option in self._options({**others, **part})]
         kinds = schema.get("type", _ALL_TYPES)
         kinds = [kinds] if isinstance(kinds, str) else kinds
         if (values := [schema["const"]] if "const" in schema else schema.get("enum")) is None:

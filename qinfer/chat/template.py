@@ -36,7 +36,7 @@ class Template:
         return self.place_of_tools == "tools" and not self._render([_QUESTION], tools=[_BARE_TOOL])
 
     @cached_property
-    def type_of_arguments(self) -> type[dict[str, Any] | str] | None:
+    def type_of_arguments(self) -> type | None:
         """How it takes the arguments of earlier calls. None if it leaves the calls out."""
         return next((kind for kind in (dict, str) if "probe_value0" in self._render(_turn(1, kind))), None)
 

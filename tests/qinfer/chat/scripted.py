@@ -1,4 +1,4 @@
-"""An engine whose model says what a test tells it to. The tokenizer, the settings and the grammars are the real ones."""
+"""An engine whose model says what a test tells it to. Its tokenizer, settings and grammars are the real ones."""
 
 import json
 from types import SimpleNamespace

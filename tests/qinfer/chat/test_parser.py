@@ -108,7 +108,8 @@ def test_a_call_that_is_cut_off_ends_with_length(engine, name):
         ),
         (
             "gpt_oss",
-            "<|channel|>commentary<|message|>A<|end|><|start|>assistant to=functions.now<|channel|>analysis<|message|>{}",
+            "<|channel|>commentary<|message|>A<|end|><|start|>assistant"
+            " to=functions.now<|channel|>analysis<|message|>{}",
             (None, "A", [("now", {})]),
         ),
         ("gpt_oss", "No header.", (None, "No header.", [])),
