@@ -1,6 +1,7 @@
 """The C kernels behind the backends' interface. Each call's arguments are the fields of its struct, in their order."""
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,16 +11,19 @@ from ..backend import REPLAYED_SIZES, SCRATCH_BYTES, Activation, ClampedSwiglu, 
 from ..banded_matrix import BandedMatrix
 from ..cache import AttentionShape, KVCache, PagedBatch
 from ..delta import LENGTH_EPS, DeltaRule, RecurrentState, StateBatch
-from ..experts import ExpertBias, Routes, SigmoidRouter
+from ..experts import ExpertBias, ExpertWeights, Routes, SigmoidRouter
+from ..fused_weight import FusedWeight
 from ..hadamard import HADAMARD_BLOCK, InputTransform
 from ..latent import LatentAttention
 from ..matrix import Matrix
 from ..reference import TorchBackend
 from ..weights import WeightLayout
 from .attention import attend, latent_attention, rotate_and_cache
+from .experts import JoinedExperts, has_kernel
 from .graph import KernelLauncher
-from .library import Argument, Library
+from .library import FLOAT_TYPES, Argument, Library
 from .panel_matrix import KERNEL_KINDS, PanelMatrix, fits_in_panels
+from .plain_matrix import PlainMatrix
 
 # In the order of the enum in c/elementwise.h, where the clamped SwiGLU follows them.
 _ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh")
@@ -43,7 +47,14 @@ class CpuBackend(TorchBackend):
             return BandedMatrix(layout, layout.empty(memory), SCRATCH_BYTES["cpu"])
         if fits_in_panels(layout):
             return PanelMatrix(layout, memory, self._launcher)
+        if layout.kind == "dense" and layout.dtype in FLOAT_TYPES:
+            return PlainMatrix(layout, memory, self._launcher)
         return super().allocate(layout, memory)
+
+    def join_experts(self, experts: Sequence[FusedWeight]) -> ExpertWeights:
+        if all(has_kernel(segment) for expert in experts for segment in expert.segments):
+            return JoinedExperts(experts, self._launcher)
+        return super().join_experts(experts)
 
     def transform(self, x: Tensor, transform: InputTransform) -> Tensor:
         result = self._launcher.empty((len(x), transform.width), x.dtype)

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..backend import Step
-from .library import Argument, Codes, Library, pack
+from .library import Argument, Library, pack
 from .op_watcher import OpWatcher, ReplayError, storage_of
 
 # These only allocate, so there is nothing to repeat.
@@ -64,7 +64,7 @@ class CpuGraph(TorchFunctionMode):
         self._library = library
         self._entries: list[tuple[Any, ctypes.Array[ctypes.c_char]] | Step] = []
         self._buffers: dict[int, Tensor] = {}  # the graph's own memory, by address
-        self._borrowed: list[Tensor] = []  # keeps the kernels' other arguments alive
+        self._borrowed: list[Argument] = []  # keeps the kernels' other arguments alive
         self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)
         self._steps: list[Step] = []
 
@@ -82,9 +82,8 @@ class CpuGraph(TorchFunctionMode):
             return torch.frombuffer(loan, dtype=dtype).view(shape)
 
     def add_kernel(self, name: str, arguments: tuple[Argument, ...]) -> None:
-        tensors = (each.tensor if isinstance(each, Codes) else each for each in arguments)
         self._borrowed += (
-            each for each in tensors if isinstance(each, Tensor) and storage_of(each) not in self._buffers
+            each for each in arguments if not isinstance(each, Tensor) or storage_of(each) not in self._buffers
         )
         self._entries.append((self._library.kernel(name), ctypes.create_string_buffer(pack(arguments))))
 

@@ -65,6 +65,14 @@ def cpu_backend(libraries):
 
 
 @pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def six_threads(monkeypatch):
     """A cpu backend that is made after this splits each decoding sequence."""
     monkeypatch.setattr(torch, "get_num_threads", lambda: 6)

@@ -21,14 +21,6 @@ from tests.qkernels.weights import LEVELS, random_weight
 CPU = torch.device("cpu")
 
 
-@pytest.fixture
-def three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
-
-
 def matrix_of(backend, kind, rows, columns, group_size, dtype):
     if kind == "dense":
         weight = DenseWeight(torch.randn(rows, columns).to(dtype))

@@ -17,6 +17,8 @@
 #include "latent.h"
 #include "delta.h"
 #include "router.h"
+#include "row_major.h"
+#include "experts.h"
 #include "quantize.h"
 #include "quantize_grid.h"
 #include "all_reduce.h"

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from qkernels.cpu.experts import Table
 from qkernels.cpu.library import Codes, Library, pack
 from tests.processes import ROOT
 
@@ -49,15 +50,30 @@ class EmulatedLibrary(Library):
         self.process = subprocess.Popen([*emulator, folder / "runner"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def call(self, name, *arguments):
-        memory = {}
-        for place, argument in enumerate(arguments):
-            if torch.is_tensor(tensor := argument.tensor if isinstance(argument, Codes) else argument):
-                memory[len(pack(arguments[:place])) // 8] = tensor.flatten().view(torch.uint8).numpy()
-        if any(each.nbytes > 1 << 28 for each in memory.values()):
+        memory, pointers = [], []
+
+        def collect(owner, own):
+            """Note each tensor, with the block and the field that point to it. The call's own struct is block -1."""
+            field = 0
+            for argument in own:
+                if torch.is_tensor(tensor := argument.tensor if isinstance(argument, Codes) else argument):
+                    pointers.extend((owner, field))
+                    values = tensor.flatten().view(torch.uint8).numpy()
+                    # A table must not get the emulator's addresses back.
+                    memory.append(values.copy() if isinstance(argument, Table) else values)
+                    collect(len(memory) - 1, argument.arguments if isinstance(argument, Table) else ())
+                field += len(pack((argument,))) // 8
+
+        collect(-1, arguments)
+        if any(each.nbytes > 1 << 28 for each in memory):
             pytest.skip("too large to copy to the emulator")
-        call = [f"{name}_{self.instruction_set}\0".encode(), pack(arguments), struct.pack(f"{len(memory)}q", *memory)]
-        for block in (*call, *(each.tobytes() for each in memory.values())):
+        call = [
+            f"{name}_{self.instruction_set}\0".encode(),
+            pack(arguments),
+            struct.pack(f"{len(pointers)}q", *pointers),
+        ]
+        for block in (*call, *(each.tobytes() for each in memory)):
             self.process.stdin.write(struct.pack("q", len(block)) + block)
         self.process.stdin.flush()
-        for each in memory.values():
+        for each in memory:
             assert self.process.stdout.readinto(each) == each.nbytes

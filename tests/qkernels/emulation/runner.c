@@ -13,12 +13,15 @@ static void *next_block(int64_t *bytes) {
 
 int main(void) {
     for (;;) {
-        int64_t bytes, sizes[64];
-        char *name = next_block(&bytes), **fields = next_block(&bytes), *memory[64];
-        // For each tensor, the field that is to point to it.
-        int64_t *places = next_block(&bytes), tensors = bytes / 8;
-        for (int i = 0; i < tensors; i++)
-            fields[places[i]] = memory[i] = next_block(&sizes[i]);
+        int64_t bytes;
+        char *name = next_block(&bytes), **fields = next_block(&bytes);
+        // For each tensor, the earlier tensor (or -1, for the call's struct) and its field that is to point to it.
+        int64_t(*pointers)[2] = next_block(&bytes), tensors = bytes / 16, sizes[tensors + 1];
+        char *memory[tensors + 1];
+        for (int i = 0; i < tensors; i++) {
+            char **owner = pointers[i][0] < 0 ? fields : (char **)memory[pointers[i][0]];
+            owner[pointers[i][1]] = memory[i] = next_block(&sizes[i]);
+        }
         ((void (*)(void *))dlsym(dlopen(NULL, RTLD_NOW), name))(fields);
         for (int i = 0; i < tensors; i++)
             fwrite(memory[i], 1, sizes[i], stdout), free(memory[i]);
