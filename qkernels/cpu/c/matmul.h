@@ -7,6 +7,7 @@
 
 #include "products.h"
 
+#include "bfloat16_matmul.h"
 #include "grid_matmul.h"
 #include "strips.h"
 
@@ -24,7 +25,8 @@ static Product product_of(const Multiply *a) {
     const Matrix *m = &a->matrix;
     const count block = block_of(m, a->x.type);
     const bool needs_tiles = block ? ONLY_TILES_BLOCKS && has_scheme(m) : m->codes.type > FP8 || m->shared < 32;
-    return (Product){*a, block, 4 * (m->columns + X_PADDING), needs_tiles || a->tokens > FEW_TOKENS};
+    const count few = m->codes.type == BFLOAT16 ? BFLOAT16_TOKENS : FEW_TOKENS;
+    return (Product){*a, block, 4 * (m->columns + X_PADDING), needs_tiles || a->tokens > few};
 }
 
 INLINE bool takes_blocks(const Product *p) { return p->block && has_scheme(&p->given.matrix); }
@@ -58,7 +60,12 @@ static void multiply_panels(const void *job, count first, count stop) {
             (takes_blocks(p) ? multiply_block_tile_rows
                              : multiply_strip_tile_rows)(p, panels, panel_count, token, MIN(at_once, tokens - token));
     }
-    (takes_blocks(p) ? multiply_block_panels : multiply_strip_panels)(p, tiled_stop, stop);
+    if (takes_blocks(p))
+        multiply_block_panels(p, tiled_stop, stop);
+    else if (m->codes.type == BFLOAT16)
+        multiply_bfloat16_panels(p, tiled_stop, stop);
+    else
+        multiply_strip_panels(p, tiled_stop, stop);
 }
 
 static void multiply_panel_sets(const void *job, count first, count stop) {

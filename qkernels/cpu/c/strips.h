@@ -151,7 +151,6 @@ INLINE void add_in_registers(Type type, count tokens, const Product *p, Strip s)
 COMPILED_ONCE void add_products(Type type, count tokens, const Product *p, Strip s) {
     switch (type) {
     case FLOAT16: add_in_registers(FLOAT16, tokens, p, s); break;
-    case BFLOAT16: add_in_registers(BFLOAT16, tokens, p, s); break;
     case FP8: add_in_registers(FP8, tokens, p, s); break;
     case NF4: add_in_registers(NF4, tokens, p, s); break;
     case INT4: add_in_registers(INT4, tokens, p, s); break;
