@@ -11,12 +11,16 @@ from qkernels import (
     CacheKind,
     CacheLayout,
     ClampedSwiglu,
+    DeltaRule,
+    DeltaShape,
     ExpertBias,
     HeadPlaces,
+    LatentAttention,
     Norm,
     PagedBatch,
     Rotation,
     SigmoidRouter,
+    StateBatch,
 )
 
 Case = tuple[str, Callable[[Backend], object]]
@@ -31,6 +35,12 @@ def block_cases(usual: torch.dtype, everything: bool) -> Iterator[Case]:
     caches = [(kind, usual) for kind in kinds] + [("plain", torch.float32)] if everything else [("fp8", usual)]
     for kind, dtype in caches:
         yield f"{kind} cache {name(dtype)} 8x512", partial(_wide_heads, kind, dtype)
+        yield f"{kind} latents {name(dtype)} 20x512", partial(_latents, kind, dtype, 20)
+    if everything:
+        for heads in (5, 128):
+            yield f"plain latents {name(usual)} {heads}x512", partial(_latents, "plain", usual, heads)
+    for dtype, group in [(usual, 3), (torch.float16, 2), (torch.float32, 2)][: 3 if everything else 1]:
+        yield f"delta rule {name(dtype)} 16x{group}", partial(_delta_rule, dtype, group)
     yield f"sinks {name(usual)} 8x64", partial(_sinks, usual)
     yield f"sigmoid router {name(usual)}", partial(_sigmoid_router, usual)
 
@@ -56,6 +66,24 @@ def _wide_heads(kind: CacheKind, dtype: torch.dtype, backend: Backend) -> None:
     rotation = Rotation(factors, factors, _empty(_TOKENS))
     queries = backend.rotate_and_cache(qkv, (norm, norm), rotation, cache, batch.slots, places)
     backend.attend(queries, cache, batch, AttentionShape(8, 0, 1.0, None))
+
+
+def _latents(kind: CacheKind, dtype: torch.dtype, heads: int, backend: Backend) -> None:
+    """GLM-4.7-Flash's sizes."""
+    layer = LatentAttention(_empty(heads, 448, 512, dtype=dtype), 192, Norm(_empty(512), 1e-6), 0.0625, True)
+    queries, compressed = _empty(_TOKENS, heads, 256, dtype=dtype), _empty(_TOKENS, 576, dtype=dtype)
+    cache, factors = CacheLayout(kind, 1, 64, dtype, 512).empty(1 << 20, _META), _empty(_TOKENS, 32)
+    backend.latent_attention(queries, compressed, layer, Rotation(factors, factors), cache, _paged_batch())
+
+
+def _delta_rule(dtype: torch.dtype, group: int, backend: Backend) -> None:
+    """Qwen3.5-27B's layer or, with two value heads for each key head, Qwen3-Next's."""
+    shape = DeltaShape(16, group, 128, 128, 4)
+    rates, starts, sources, targets = _empty(_TOKENS, 2 * shape.value_heads), *_indices(3, 2, _TOKENS)
+    rule = DeltaRule(shape, group == 2, _empty(shape.channels, 4), rates[0], rates[0], Norm(_empty(128), 1e-6))
+    projected = _empty(_TOKENS, shape.channels + 128 * shape.value_heads, dtype=dtype)
+    batch = StateBatch(starts, sources, targets, 1, _TOKENS - 1)
+    backend.delta_rule(projected, rates, rule, shape.empty(4096, _META), batch)
 
 
 def _sinks(dtype: torch.dtype, backend: Backend) -> None:

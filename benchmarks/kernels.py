@@ -1,8 +1,8 @@
 """What does the compiler make of the kernels, with the tiles that the product would launch? It needs no GPU.
 
-"Instructions" are those of the main loop, for each weight or for each byte of the cache (for each value, if it
-is rotated). "Multiplies" are those of
-that loop, over those that its tile needs. Neither is a timing.
+"Instructions" are those of the main loop, for each weight, for each byte of the cache (each value, if it is rotated),
+or for each token and element of a recurrent state. "Multiplies" are those of that loop, over those that its tile needs.
+Neither is a timing.
 """
 
 import itertools
@@ -203,20 +203,28 @@ def _stays_in_its_threads(ttgir: str, warps: int) -> bool:
 
 
 def _report(arch: int, case: str, launch: Launch) -> Report:
+    from qkernels.triton.delta_chunks import CHUNK_TOKENS
+
     kernel, sizes = launch.compile(), launch.options
     binary, name, per_iteration, needed = Binary.of(kernel), launch.name, 0, 0
     if name.removeprefix("grid_") in ("matmul", "matvec", "warp_matmul"):
         per_iteration = sizes["ROWS"] * sizes["STEP"]
         needed = per_iteration * sizes["TOKENS"] if binary.uses("HMMA|HGMMA") else 0
-    elif name == "attend" and launch.arguments[1] is not None:
-        name, per_iteration = (
-            "attend, decode",
-            4 * sizes["CACHED"] * sizes["HEADS"].half * (1 if sizes["HEADS"].coding else launch.arguments[6].itemsize),
-        )
     elif name == "attend":
-        name = "attend, prefill"
-        # Each pair of a row and a cached token takes a dot with the key, and a multiple of the value.
-        needed = sizes["ROWS"] * sizes["CACHED"] * 4 * sizes["HEADS"].half
+        # A head's key and value, or else a latent and its key.
+        half, turned_half = sizes["HEADS"].half, sizes["TURNED"].half if sizes["TURNED"] else 0
+        if launch.arguments[1] is not None:
+            features = 2 * (half + (turned_half or half))
+            itemsize = 1 if sizes["HEADS"].coding else launch.arguments[6].itemsize
+            name, per_iteration = "attend, decode", sizes["CACHED"] * features * itemsize
+        else:
+            # Each pair of a row and a cached token takes a dot with the key, and a multiple of the value.
+            name, needed = "attend, prefill", sizes["ROWS"] * sizes["CACHED"] * (4 * half + 2 * turned_half)
+    elif name == "recur_by_tokens":
+        per_iteration = sizes["SIZES"].key_dim * sizes["COLUMNS"]
+    elif name == "recur_by_chunks":
+        state = sizes["SIZES"].key_dim * sizes["COLUMNS"]
+        per_iteration, needed = state * CHUNK_TOKENS, (3 * state + 2 * CHUNK_TOKENS * sizes["COLUMNS"]) * CHUNK_TOKENS
     loop, warps = binary.main_loop, kernel.metadata.num_warps
     loads = (text for _, text in binary.instructions if "LDG" in text)
     hazards = {

@@ -5,7 +5,9 @@ int16. Otherwise they are its halves.
 """
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from ..backend import FLOAT16_LIMIT, SCRATCH_BYTES
 from ..cache import CACHE_WIDTHS, PAGE_TOKENS, AttentionShape, CacheKind, CacheLayout, KVCache, PagedBatch
-from .attention_tiles import AttentionTile, attention_tile
+from .attention_tiles import AttentionTile, attention_tile, latent_tile
 from .elementwise import saturated, tanh
 from .grid_cache import Grid, grid_for, load_levels, load_scales, unspread
 from .launch import Launch, Target, cached_launch, cdiv, next_power_of_2, prepare, target_of
@@ -46,8 +48,29 @@ class _Heads:
     lanes: int  # `half`, rounded up
 
 
-def attend(queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape, sinks: Tensor | None) -> Tensor:
+class _Layer(NamedTuple):
+    """What a layer's launches depend on."""
+
+    target: Target
+    kind: CacheKind
+    kv_heads: int
+    head_dim: int
+    turned_dim: int | None  # of the keys of latent attention
+    dtype: torch.dtype
+    shape: AttentionShape
+
+
+def attend(
+    queries: Tensor,
+    cache: KVCache,
+    batch: PagedBatch,
+    shape: AttentionShape,
+    sinks: Tensor | None,
+    turned: Tensor | None = None,
+) -> Tensor:
     """queries, result: [tokens, heads, head_dim], contiguous.
+
+    In latent attention, `queries` are multiplied by the values, and `turned` by the keys. A score is the sum of both.
 
     A decoding sequence is split into parts, each with its own softmax, which a second launch merges. The number of
     parts depends on the number of sequences alone, and their length is worked out on the device.
@@ -55,93 +78,75 @@ def attend(queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionS
     (_, heads, head_dim), result, decoding = queries.shape, torch.empty_like(queries), batch.decode_count
     if not heads:
         return result
-    keys, values = cache.keys, cache.values
-    layer = (target_of(queries.device), cache.kind, keys.shape[1], head_dim, queries.dtype, shape)
+    keys, values, turned_dim = cache.keys, cache.values, None if turned is None else turned.shape[2]
+    layer = _Layer(target_of(queries.device), cache.kind, keys.shape[1], head_dim, turned_dim, queries.dtype, shape)
     if cache.kind in _FP8_KINDS:
         keys, values = keys.view(torch.int16), values.view(torch.int16)
     arguments = (
         *(queries, heads, shape.head_offset, shape.scale * _LOG2_E, keys, cache.key_scales, values, cache.value_scales),
-        *(batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts),
+        *(batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts, turned),
     )
     if decoding:
-        launch, merge, blocks, parts, shortest_part = _decoding_launches(*layer, heads, decoding)
+        launch, merge, blocks, parts, shortest_part = _decoding_launches(layer, heads, decoding)
         sums = queries.new_empty(decoding, heads, parts, head_dim, dtype=torch.float32)
         log2_totals = sums.new_empty(decoding, heads, parts)
         launch(sums, log2_totals, *arguments, None, 0, blocks, shortest_part)
         merge(result, sums, log2_totals, sinks, heads, decoding * heads, parts)
     if prefilling := batch.context_lengths.shape[0] - decoding:
-        launch, blocks = _prefill_launch(*layer, prefilling, batch.longest_query)
+        launch, blocks = _prefill_launch(layer, prefilling, batch.longest_query)
         launch(result, None, *arguments, sinks, decoding, blocks, 0)
     return result
 
 
 @cached_launch
-def _decoding_launches(
-    target: Target,
-    kind: CacheKind,
-    kv_heads: int,
-    head_dim: int,
-    dtype: torch.dtype,
-    shape: AttentionShape,
-    heads: int,
-    sequences: int,
-) -> tuple[Launch, Launch, int, int, int]:
+def _decoding_launches(layer: _Layer, heads: int, sequences: int) -> tuple[Launch, Launch, int, int, int]:
     """Return the two launches, the blocks of rows and the parts of each sequence, and the least length of a part."""
-    layout = CacheLayout(kind, kv_heads, head_dim, dtype)
-    tile, constants = attention_tile(target, layout, shape.group_size, decoding=True), _heads(target, layout, shape)
-    blocks = cdiv(shape.group_size, tile.rows)
-    parts, shortest_part = split_context(target, tile, sequences * blocks * kv_heads, sequences * heads, head_dim)
-    grid = (sequences * blocks, kv_heads, parts)
-    launch = prepare(_attend, grid, HEADS=constants, **tile.constants(target))
-    return launch, merge_launch(target, sequences * heads, parts, head_dim), blocks, parts, shortest_part
-
-
-def split_context(target: Target, tile: AttentionTile, programs: int, rows: int, head_dim: int) -> tuple[int, int]:
-    """Return the parts of each decoding sequence and their least length. Each part takes this many programs."""
-    wanted = cdiv(tile.programs(target), programs)
-    fitting = max(SCRATCH_BYTES["triton"] // (rows * (head_dim + 1) * torch.float32.itemsize), 1)
+    target, head_dim, (tile, constants) = layer.target, layer.head_dim, _constants(layer, decoding=True)
+    blocks = cdiv(layer.shape.group_size, tile.rows)
+    wanted = cdiv(tile.programs(target), sequences * blocks * layer.kv_heads)
+    fitting = max(SCRATCH_BYTES["triton"] // (sequences * heads * (head_dim + 1) * torch.float32.itemsize), 1)
     parts = 1 if target.interpreted else min(max(wanted, _CROWD_PARTS), _MOST_PARTS, fitting)
-    return parts, _SHORT_PART_TOKENS if wanted > 1 else _CROWD_PART_TOKENS
+    launch = prepare(_attend, (sequences * blocks, layer.kv_heads, parts), **constants)
 
-
-def merge_launch(target: Target, all_rows: int, parts: int, head_dim: int) -> Launch:
     few = (64 if target.interpreted else 4, _CROWD_PARTS, max(next_power_of_2(head_dim), 32))
     rows, most_parts, features = few if parts <= _CROWD_PARTS else (1, _MOST_PARTS, 32)
-    grid = (cdiv(all_rows, rows), cdiv(head_dim, features))
-    return prepare(_merge_parts, grid, HEAD_DIM=head_dim, ROWS=rows, PARTS=most_parts, FEATURES=features)
+    merge_grid = (cdiv(sequences * heads, rows), cdiv(head_dim, features))
+    merge = prepare(_merge_parts, merge_grid, HEAD_DIM=head_dim, ROWS=rows, PARTS=most_parts, FEATURES=features)
+    return launch, merge, blocks, parts, _SHORT_PART_TOKENS if wanted > 1 else _CROWD_PART_TOKENS
 
 
 @cached_launch
-def _prefill_launch(
-    target: Target,
-    kind: CacheKind,
-    kv_heads: int,
-    head_dim: int,
-    dtype: torch.dtype,
-    shape: AttentionShape,
-    sequences: int,
-    longest_query: int,
-) -> tuple[Launch, int]:
+def _prefill_launch(layer: _Layer, sequences: int, longest_query: int) -> tuple[Launch, int]:
     """Return the prefill launch, and the number of row blocks for each sequence."""
-    layout = CacheLayout(kind, kv_heads, head_dim, dtype)
-    tile, constants = attention_tile(target, layout, shape.group_size, decoding=False), _heads(target, layout, shape)
-    blocks = cdiv(longest_query * shape.group_size, tile.rows)
-    grid = (sequences * blocks, kv_heads, 1)
-    return prepare(_attend, grid, HEADS=constants, **tile.constants(target)), blocks
+    tile, constants = _constants(layer, decoding=False)
+    blocks = cdiv(longest_query * layer.shape.group_size, tile.rows)
+    return prepare(_attend, (sequences * blocks, layer.kv_heads, 1), **constants), blocks
 
 
-def _heads(target: Target, layout: CacheLayout, shape: AttentionShape) -> _Heads:
-    grids = [grid_for(bits, layout.head_dim, layout.dtype, target) for bits in CACHE_WIDTHS.get(layout.kind, ())]
+def _constants(layer: _Layer, decoding: bool) -> tuple[AttentionTile, dict[str, Hashable]]:
+    layout, widths = CacheLayout(layer.kind, layer.kv_heads, layer.head_dim, layer.dtype), CACHE_WIDTHS.get(layer.kind)
+    if layer.turned_dim is None:
+        tile = attention_tile(layer.target, layout, layer.shape.group_size, decoding)
+        heads, turned = _heads(layer, layer.head_dim, widths), None
+    else:
+        tile = latent_tile(layer.target, layout, layer.shape.group_size, decoding)
+        heads = _heads(layer, layer.head_dim, widths and (widths[1], widths[1]))
+        turned = _heads(layer, layer.turned_dim, widths)
+    return tile, {"HEADS": heads, "TURNED": turned, **tile.constants(layer.target)}
+
+
+def _heads(layer: _Layer, head_dim: int, widths: tuple[int, int] | None) -> _Heads:
+    grids = [grid_for(bits, head_dim, layer.dtype, layer.target) for bits in widths or ()]
     return _Heads(
-        coding=coding_for(layout.kind, layout.dtype, target) if layout.kind in _FP8_KINDS else None,
-        is_scaled=layout.kind == "fp8",
+        coding=coding_for(layer.kind, layer.dtype, layer.target) if layer.kind in _FP8_KINDS else None,
+        is_scaled=layer.kind == "fp8",
         key_grid=grids[0] if grids else None,
         value_grid=grids[1] if grids else None,
-        group=shape.group_size,
-        window=shape.window,
-        log2_cap=shape.soft_cap and shape.soft_cap * _LOG2_E,
-        half=layout.head_dim // 2,
-        lanes=max(next_power_of_2(layout.head_dim) // 2, 16),
+        group=layer.shape.group_size,
+        window=layer.shape.window,
+        log2_cap=layer.shape.soft_cap and layer.shape.soft_cap * _LOG2_E,
+        half=head_dim // 2,
+        lanes=max(next_power_of_2(head_dim) // 2, 16),
     )
 
 
@@ -161,11 +166,13 @@ def _attend(
     context_lengths_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     page_starts_ptr: tl.tensor,
+    turned_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
     first_sequence: tl.tensor,
     blocks: tl.tensor,
     shortest_part: tl.tensor,
     HEADS: tl.constexpr,
+    TURNED: tl.constexpr,
     ROWS: tl.constexpr,
     CACHED: tl.constexpr,
     SLICES: tl.constexpr,
@@ -174,9 +181,9 @@ def _attend(
     GROUP: tl.constexpr = HEADS.group
     DTYPE: tl.constexpr = queries_ptr.dtype.element_ty
     LANES: tl.constexpr = HEADS.lanes
-    KEY_GRID: tl.constexpr = HEADS.key_grid
+    KEYS: tl.constexpr = HEADS if TURNED is None else TURNED
     VALUE_GRID: tl.constexpr = HEADS.value_grid
-    ROTATED: tl.constexpr = KEY_GRID is not None
+    ROTATED: tl.constexpr = VALUE_GRID is not None
     DECODING: tl.constexpr = log2_totals_ptr is not None
     # Unless a tile is wider than it is tall, its warps divide the rows, and each needs every key and value.
     DECODE_ONCE: tl.constexpr = not DECODING and ROWS >= LANES
@@ -196,6 +203,8 @@ def _attend(
     real_rows = (rows < query_length * GROUP) & (heads >= 0) & (heads < head_count)
     queries = _load_queries(queries_ptr + own_heads[:, None] * (2 * HEADS.half), real_rows[:, None], HEADS)
     queries = _sliced(queries[0], SLICES), _sliced(queries[1], SLICES)
+    if TURNED is not None:
+        turned = _load_queries(turned_ptr + own_heads[:, None] * (2 * TURNED.half), real_rows[:, None], TURNED)
 
     start = 0
     if HEADS.window is not None:
@@ -218,9 +227,13 @@ def _attend(
         entries = (tl.load(pages_ptr + written // _PAGE) * kv_heads + kv_head) * _PAGE + (written % _PAGE).to(tl.int32)
 
         # With the values decoded only after the softmax, an A100 would spill.
-        keys = _load_planes(keys_ptr, entries, HEADS, KEY_GRID, DTYPE, DECODE_ONCE)
+        keys = _load_planes(keys_ptr, entries, KEYS, KEYS.key_grid, DTYPE, DECODE_ONCE)
         values = _load_planes(values_ptr, entries, HEADS, VALUE_GRID, DTYPE, DECODE_ONCE)
-        scores = _scores(queries, keys, key_scales_ptr, entries, log2_scale, HEADS)
+        if TURNED is None:
+            scores = _scores(queries, keys, key_scales_ptr, entries, log2_scale, HEADS)
+        else:
+            scores = _scores(queries, values, value_scales_ptr, entries, log2_scale, HEADS)
+            scores += _scores(turned, keys, key_scales_ptr, entries, log2_scale, TURNED)
         if HEADS.log2_cap is not None:
             scores = tanh(scores * (1 / HEADS.log2_cap)) * HEADS.log2_cap
         visible = cached[None, :] < stop if DECODING else cached[None, :] <= positions

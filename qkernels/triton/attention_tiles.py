@@ -48,3 +48,7 @@ def attention_tile(target: Target, cache: CacheLayout, group_size: int, decoding
         return AttentionTile(32, 16, warps=8, stages=2, slices=8)
     # The sums of 16 such rows leave a warp enough registers only if `wgmma` reads the operands from shared memory.
     return AttentionTile(128, 16, warps=8, stages=2) if target.arch == 90 else AttentionTile(32, 32, stages=2)
+
+
+def latent_tile(target: Target, latents: CacheLayout, heads: int, decoding: bool) -> AttentionTile:
+    return attention_tile(target, latents, heads, decoding)

@@ -11,17 +11,21 @@ from ..backend import REPLAYED_SIZES, SCRATCH_BYTES, Activation, HeadPlaces, Nor
 from ..banded_matrix import BandedMatrix
 from ..cache import AttentionShape, KVCache, PagedBatch
 from ..codecs import GRID_KINDS
+from ..delta import DeltaRule, RecurrentState, StateBatch
 from ..experts import ExpertBias, ExpertWeights, LoopedExperts, Routes, SigmoidRouter
 from ..fused_weight import FusedWeight
 from ..hadamard import InputTransform
+from ..latent import LatentAttention
 from ..matrix import Matrix
 from ..reference import RowMajorMatrix
 from ..sampling import SamplingSettings
 from ..weights import WeightLayout
 from .attention import attend
+from .delta import delta_rule
 from .elementwise import gate, rms_norm, transform_input
 from .experts import GroupedExperts, can_group
 from .grid_matrix import GridMatrix
+from .latent import latent_attention
 from .launch import INTERPRETED, target_of
 from .plane_matrix import PlaneMatrix
 from .planes import PLANE_KINDS
@@ -104,6 +108,22 @@ class TritonBackend:
         self, queries: Tensor, cache: KVCache, batch: PagedBatch, shape: AttentionShape, sinks: Tensor | None = None
     ) -> Tensor:
         return attend(queries, cache, batch, shape, sinks)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        compressed: Tensor,
+        layer: LatentAttention,
+        rotation: Rotation,
+        cache: KVCache,
+        batch: PagedBatch,
+    ) -> Tensor:
+        return latent_attention(queries, compressed, layer, rotation, cache, batch)
+
+    def delta_rule(
+        self, projected: Tensor, rates: Tensor, rule: DeltaRule, state: RecurrentState, batch: StateBatch
+    ) -> Tensor:
+        return delta_rule(projected, rates, rule, state, batch)
 
     def gate(
         self,

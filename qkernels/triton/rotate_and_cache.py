@@ -38,10 +38,9 @@ def rotate_and_cache(
 
 @cached_launch
 def _launch(target: Target, all_rows: int, head_dim: int, turned: int, kind: CacheKind, dtype: torch.dtype) -> Launch:
-    features = max(next_power_of_2(head_dim), 4)
-    rows = rows_at_once(target, all_rows, features)
+    rows = rows_at_once(target, all_rows, next_power_of_2(head_dim))
     keys, values = [grid_for(bits, head_dim, dtype, target) for bits in CACHE_WIDTHS.get(kind, ())] or (None, None)
-    sizes = {"HEAD_DIM": head_dim, "TURNED": turned, "FEATURES": features, "ROWS": rows}
+    sizes = {"HEAD_DIM": head_dim, "TURNED": turned, "ROWS": rows}
     return prepare(_rotate_and_cache, (cdiv(all_rows, rows),), KIND=kind, KEY_GRID=keys, VALUE_GRID=values, **sizes)
 
 
@@ -71,7 +70,6 @@ def _rotate_and_cache(
     VALUE_GRID: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TURNED: tl.constexpr,
-    FEATURES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """A row is one head of one token, of any of the three kinds. `norms` is (queries' weights, keys', eps)."""
@@ -79,12 +77,7 @@ def _rotate_and_cache(
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     tokens, heads = (rows // (query_heads + 2 * kv_heads)).to(tl.int64), rows % (query_heads + 2 * kv_heads)
     real, is_query, is_value = tokens < token_count, heads < query_heads, heads >= query_heads + kv_heads
-    features = tl.arange(0, FEATURES)[None, :]
-    is_feature = features < HEAD_DIM
-    if KEY_GRID is not None and HEAD_DIM < FEATURES:
-        # Each half of a head is padded on its own.
-        is_feature = features % (FEATURES // 2) < HEAD_DIM // 2
-        features -= features // (FEATURES // 2) * ((FEATURES - HEAD_DIM) // 2)
+    features, is_feature = features_of(HEAD_DIM, KEY_GRID)
     partners = tl.where(features < TURNED, features + TURNED, features - TURNED)
     turns = real & ~is_value & is_feature & (features < 2 * TURNED)
 
@@ -113,20 +106,48 @@ def _rotate_and_cache(
     entries = (slots // _PAGE * kv_heads + kv_head) * _PAGE + slots % _PAGE
     if KEY_GRID is not None:
         bits = tl.where(is_value, VALUE_GRID.bits, KEY_GRID.bits)
-        pairs, scales = encode_halves(tl.reshape(x, (ROWS, 2, FEATURES // 2)), bits)
+        pairs, scales = encode_halves(tl.reshape(x, (ROWS, 2, x.shape[1] // 2)), bits)
         scale_ptrs = tl.where(is_value, value_scales_ptr, key_scales_ptr) + 2 * entries + tl.arange(0, 2)[None, :]
         tl.store(scale_ptrs, scales, slots >= 0)
         store_entries(keys_ptr, entries, pairs, (slots >= 0) & ~is_value, KEY_GRID)
         store_entries(values_ptr, entries, pairs, (slots >= 0) & is_value, VALUE_GRID)
-    elif KIND == "fp8":
+    else:
+        scale_ptrs = tl.where(is_value, value_scales_ptr, key_scales_ptr) if KIND == "fp8" else None
+        store_floats(tl.where(is_value, values_ptr, keys_ptr), scale_ptrs, entries, x, slots >= 0, KIND, HEAD_DIM)
+
+
+@triton.jit
+def features_of(HEAD_DIM: tl.constexpr, GRID: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the feature of a head that each lane holds, [1, lanes], and which lanes hold one."""
+    LANES: tl.constexpr = max(triton.next_power_of_2(HEAD_DIM), 4)
+    features = tl.arange(0, LANES)[None, :]
+    is_feature = features < HEAD_DIM
+    if GRID is not None and HEAD_DIM < LANES:
+        # Each half of a head is padded on its own.
+        is_feature = features % (LANES // 2) < HEAD_DIM // 2
+        features -= features // (LANES // 2) * ((LANES - HEAD_DIM) // 2)
+    return features, is_feature
+
+
+@triton.jit
+def store_floats(
+    cache_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    entries: tl.tensor,
+    x: tl.tensor,
+    real: tl.tensor,
+    KIND: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> None:
+    """Store float32 [rows, lanes] in a cache that is not rotated. `entries` and `real` are [rows, 1]."""
+    if KIND == "fp8":
         # `/` is approximate on a GPU, and the codes would then differ from the reference's.
         scales = tl.maximum(tl.div_rn(tl.max(tl.abs(x), axis=1, keep_dims=True), _E4M3_MAX), _SMALLEST_SCALE)
         # A NaN's code reads as a number, so its scale carries it on.
         scales += tl.sum(tl.where(x != x, x, 0.0), axis=1, keep_dims=True)
-        tl.store(tl.where(is_value, value_scales_ptr, key_scales_ptr) + entries, scales, slots >= 0)
+        tl.store(scales_ptr + entries, scales, real)
         x = encode_fp8(tl.div_rn(x, scales), 3, _E4M3_MAX)
     elif KIND == "fp8_e5m2":
         x = encode_fp8(x, 2, _E5M2_MAX)
-    if KEY_GRID is None:
-        entry_ptrs = tl.where(is_value, values_ptr, keys_ptr) + entries * HEAD_DIM
-        tl.store(entry_ptrs + features, x, (slots >= 0) & is_feature)
+    features = tl.arange(0, x.shape[1])[None, :]
+    tl.store(cache_ptr + entries * HEAD_DIM + features, x, real & (features < HEAD_DIM))
