@@ -8,7 +8,7 @@ from torch import Tensor
 from ..delta import MOST_SAVING_TOKENS, DeltaRule, RecurrentState, StateBatch
 from .delta_chunks import CHUNK_TOKENS, recur_by_chunks, solve_chunks, state_at
 from .delta_inputs import BATCH_POINTERS, CONVOLVED_TOKENS, Sizes, convolve, gated_norm, own_tokens, sizes_of
-from .launch import Launch, Target, cached_launch, cdiv, prepare, target_of
+from .launch import Launch, Target, cached_launch, cdiv, next_power_of_2, prepare, target_of
 from .tiles import MANY, Tile, rows_at_once
 
 
@@ -30,10 +30,10 @@ def delta_rule(projected: Tensor, rates: Tensor, rule: DeltaRule, state: Recurre
 
     inputs = (projected, rates, rule.convolution, rule.log_decays, rule.decay_biases, state.recent_inputs, *slots)
     if decoding:
-        _convolution_launch(sizes, decoding, 1)(directions, values, steps, *inputs, 0, 1)
+        _convolution_launch(target, sizes, decoding, 1)(directions, values, steps, *inputs, 0, 1)
     if prefilling:
         blocks = cdiv(batch.longest_query, CONVOLVED_TOKENS)
-        launch = _convolution_launch(sizes, prefilling * blocks, CONVOLVED_TOKENS)
+        launch = _convolution_launch(target, sizes, prefilling * blocks, CONVOLVED_TOKENS)
         launch(directions, values, steps, *inputs, decoding, blocks)
 
     operands = (values, directions, steps, state.matrices, *slots)
@@ -52,17 +52,19 @@ def delta_rule(projected: Tensor, rates: Tensor, rule: DeltaRule, state: Recurre
 
 
 @cached_launch
-def _convolution_launch(sizes: Sizes, blocks: int, tokens: int) -> Launch:
-    grid = (blocks, 2 * sizes.key_heads + sizes.value_heads)
-    return prepare(convolve, grid, SIZES=sizes, TOKENS=tokens, num_warps=1 if tokens == 1 else 4)
+def _convolution_launch(target: Target, sizes: Sizes, blocks: int, tokens: int) -> Launch:
+    all_heads = 2 * sizes.key_heads + sizes.value_heads
+    heads = next_power_of_2(all_heads) if target.interpreted else 1
+    grid = (blocks, cdiv(all_heads, heads))
+    return prepare(convolve, grid, SIZES=sizes, HEADS=heads, TOKENS=tokens, num_warps=1 if tokens == 1 else 4)
 
 
 @cached_launch
 def _recurrence_launch(target: Target, sizes: Sizes, sequences: int) -> Launch:
-    # One warp needs no barrier for its sums, and even one sequence then fills the card.
-    tile = Tile(sizes.key_lanes, sizes.value_lanes if target.interpreted else 16, warps=1)
-    grid = (sequences * cdiv(sizes.value_dim, tile.width), sizes.value_heads)
-    return prepare(_recur_by_tokens, grid, SIZES=sizes, COLUMNS=tile.width, **tile.options(target))
+    # A single warp waits for no other to finish a sum, and even one sequence then fills the card.
+    tile = Tile(next_power_of_2(sizes.value_heads), sizes.value_lanes) if target.interpreted else Tile(1, 16, warps=1)
+    grid = (sequences * cdiv(sizes.value_dim, tile.width), cdiv(sizes.value_heads, tile.rows))
+    return prepare(_recur_by_tokens, grid, SIZES=sizes, HEADS=tile.rows, COLUMNS=tile.width, **tile.options(target))
 
 
 @cached_launch
@@ -93,32 +95,38 @@ def _recur_by_tokens(
     targets_ptr: tl.tensor,
     most_tokens: tl.tensor,
     SIZES: tl.constexpr,
+    HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """One program keeps COLUMNS of one head's state in registers. No other touches them, in any slot."""
+    """One program keeps COLUMNS of each of HEADS states in registers. No other touches them, in any slot."""
     BLOCKS: tl.constexpr = triton.cdiv(SIZES.value_dim, COLUMNS)
-    sequence, head = tl.program_id(0) // BLOCKS, tl.program_id(1)
+    sequence = tl.program_id(0) // BLOCKS
     start, length = own_tokens(starts_ptr, sequence)
     if length > most_tokens:
         return
-    rows = tl.arange(0, SIZES.key_lanes)[:, None]
+    heads, lanes = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, SIZES.key_lanes)[None, :]
+    # Heads past the last one repeat its work.
+    heads = tl.minimum(heads, SIZES.value_heads - 1)
     columns = (tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    state_ptrs, inside = state_at(matrices_ptr, tl.load(sources_ptr + sequence), head, rows, columns, SIZES)
+    own = heads[:, :, None], lanes[:, :, None], columns[:, None, :]
+    state_ptrs, inside = state_at(matrices_ptr, tl.load(sources_ptr + sequence), own[0], own[1], own[2], SIZES)
     state = tl.load(state_ptrs, inside, other=0.0)
     for place in range(length):
         token = start + place
-        entry = token * SIZES.value_heads + head
-        query_ptrs = directions_ptr + (token * 2 * SIZES.key_heads + head // SIZES.group) * SIZES.key_dim + rows
-        query = tl.load(query_ptrs, rows < SIZES.key_dim, other=0.0).to(tl.float32)
-        key = tl.load(query_ptrs + SIZES.key_heads * SIZES.key_dim, rows < SIZES.key_dim, other=0.0).to(tl.float32)
-        value_ptrs = values_ptr + entry * SIZES.value_dim + columns
-        value = tl.load(value_ptrs, columns < SIZES.value_dim, other=0.0)
-        strength, decay = tl.load(steps_ptr + 2 * entry), tl.exp(tl.load(steps_ptr + 2 * entry + 1))
-        target = tl.load(targets_ptr + token)
+        entries, target = token * SIZES.value_heads + heads, tl.load(targets_ptr + token)
+        query_ptrs = directions_ptr + (token * 2 * SIZES.key_heads + heads // SIZES.group) * SIZES.key_dim + lanes
+        key_ptrs, value_ptrs = (
+            query_ptrs + SIZES.key_heads * SIZES.key_dim,
+            values_ptr + entries * SIZES.value_dim + columns,
+        )
+        queries = tl.load(query_ptrs, lanes < SIZES.key_dim, other=0.0).to(tl.float32)[:, :, None]
+        keys = tl.load(key_ptrs, lanes < SIZES.key_dim, other=0.0).to(tl.float32)[:, :, None]
+        values = tl.load(value_ptrs, columns < SIZES.value_dim, other=0.0)
+        strengths, decays = tl.load(steps_ptr + 2 * entries), tl.exp(tl.load(steps_ptr + 2 * entries + 1))
 
-        state *= decay
-        state += key * (strength * (value - tl.sum(key * state, axis=0, keep_dims=True)))
-        tl.store(value_ptrs, tl.sum(query * state, axis=0, keep_dims=True), columns < SIZES.value_dim)
+        state *= decays[:, :, None]
+        state += keys * (strengths * (values - tl.sum(keys * state, axis=1)))[:, None, :]
+        tl.store(value_ptrs, tl.sum(queries * state, axis=1), columns < SIZES.value_dim)
         if target >= 0:
-            state_ptrs, inside = state_at(matrices_ptr, target, head, rows, columns, SIZES)
+            state_ptrs, inside = state_at(matrices_ptr, target, own[0], own[1], own[2], SIZES)
             tl.store(state_ptrs, state, inside)

@@ -39,7 +39,7 @@ def solve_chunks(
         return
     key_head, places = tl.program_id(1), tl.arange(0, _CHUNK)
     tokens, real, later, earlier = start + first + places, first + places < length, places[:, None], places[None, :]
-    queries, keys = _directions(directions_ptr, tokens, real, key_head, SIZES)
+    queries, keys = _directions(directions_ptr, start + first, tl.minimum(places, length - first - 1), key_head, SIZES)
     overlaps = tl.dot(keys, tl.trans(keys), input_precision="ieee")
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     for member in range(SIZES.group):
@@ -89,23 +89,26 @@ def recur_by_chunks(
     state_ptrs, inside = state_at(matrices_ptr, source, head, tl.arange(0, SIZES.key_lanes)[None, :], columns, SIZES)
     state = tl.load(state_ptrs, inside, other=0.0) * (1 / UNIT)
     for first in range(0, length, _CHUNK):
-        tokens, real = start + first + places, first + places < length
-        entries, last = tokens * SIZES.value_heads + head, start + tl.minimum(first + _CHUNK, length) - 1
-        queries, keys = _directions(directions_ptr, tokens, real, head // SIZES.group, SIZES)
-        mixer_ptrs = mixers_ptr + entries[None, :] * (2 * _CHUNK) + places[:, None]
-        from_start = tl.load(steps_ptr + 2 * entries, real, other=0.0)[None, :]
-        to_end = tl.load(steps_ptr + 2 * entries + 1, real, other=0.0)[None, :]
-        value_ptrs = values_ptr + entries[None, :] * SIZES.value_dim + columns
-        is_value = real[None, :] & (columns < SIZES.value_dim)
+        # The last token stands in for those past it. The mixers give them no weight, and neither does `to_end`.
+        token, real, last = start + first, first + places < length, tl.minimum(length - first, _CHUNK) - 1
+        own, entry = tl.minimum(places, last), token * SIZES.value_heads + head
+        queries, keys = _directions(directions_ptr, token, own, head // SIZES.group, SIZES)
+        entries, step_ptr = own[None, :] * SIZES.value_heads, steps_ptr + 2 * entry
+        mixer_ptrs = mixers_ptr + entry * (2 * _CHUNK) + (entries * (2 * _CHUNK) + places[:, None])
+        value_ptrs = values_ptr + entry * SIZES.value_dim + (entries * SIZES.value_dim + columns)
+        from_start, to_end = (
+            tl.load(step_ptr + 2 * entries),
+            tl.load(step_ptr + 2 * entries + 1, real[None, :], other=0.0),
+        )
 
         narrowed = state.to(DTYPE)
-        errors = tl.load(value_ptrs, is_value, other=0.0) * (1 / UNIT)
+        errors = tl.load(value_ptrs, columns < SIZES.value_dim, other=0.0) * (1 / UNIT)
         errors -= from_start * tl.dot(narrowed, tl.trans(keys), input_precision="ieee")
-        writes = tl.dot(errors.to(DTYPE), tl.load(mixer_ptrs, real[None, :], other=0.0), input_precision="ieee")
+        writes = tl.dot(errors.to(DTYPE), tl.load(mixer_ptrs), input_precision="ieee")
         outputs = from_start * tl.dot(narrowed, tl.trans(queries), input_precision="ieee")
-        shares = tl.load(mixer_ptrs + _CHUNK, real[None, :], other=0.0)
-        tl.store(value_ptrs, tl.dot(writes.to(DTYPE), shares, outputs, input_precision="ieee") * UNIT, is_value)
-        state *= tl.load(steps_ptr + 2 * (last * SIZES.value_heads + head))
+        outputs = tl.dot(writes.to(DTYPE), tl.load(mixer_ptrs + _CHUNK), outputs, input_precision="ieee")
+        tl.store(value_ptrs, outputs * UNIT, real[None, :] & (columns < SIZES.value_dim))
+        state *= tl.load(step_ptr + 2 * last * SIZES.value_heads)
         state = tl.dot((writes * to_end).to(DTYPE), keys, state, input_precision="ieee")
     target = tl.load(targets_ptr + start + length - 1)
     state_ptrs, inside = state_at(matrices_ptr, target, head, tl.arange(0, SIZES.key_lanes)[None, :], columns, SIZES)
@@ -118,19 +121,20 @@ def state_at(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the addresses of a head's state in a slot, and which of them exist."""
     first_ptr = matrices_ptr + (slot.to(tl.int64) * SIZES.value_heads + head) * (SIZES.key_dim * SIZES.value_dim)
-    inside = (slot >= 0) & (rows < SIZES.key_dim) & (columns < SIZES.value_dim)
+    inside = (tl.broadcast_to(slot, (1, 1)) >= 0) & (rows < SIZES.key_dim) & (columns < SIZES.value_dim)
     return first_ptr + (rows * SIZES.value_dim + columns), inside
 
 
 @triton.jit
 def _directions(
-    directions_ptr: tl.tensor, tokens: tl.tensor, real: tl.tensor, key_head: tl.tensor, SIZES: tl.constexpr
+    directions_ptr: tl.tensor, first: tl.tensor, places: tl.tensor, key_head: tl.tensor, SIZES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Return the queries and the keys of the tokens at these places after the first."""
     lanes = tl.arange(0, SIZES.key_lanes)[None, :]
-    query_ptrs = directions_ptr + (tokens[:, None] * 2 * SIZES.key_heads + key_head) * SIZES.key_dim + lanes
-    inside = real[:, None] & (lanes < SIZES.key_dim)
-    queries = tl.load(query_ptrs, inside, other=0.0)
-    return queries, tl.load(query_ptrs + SIZES.key_heads * SIZES.key_dim, inside, other=0.0)
+    query_ptrs = directions_ptr + (first * 2 * SIZES.key_heads + key_head) * SIZES.key_dim
+    query_ptrs += places[:, None] * (2 * SIZES.key_heads * SIZES.key_dim) + lanes
+    queries = tl.load(query_ptrs, lanes < SIZES.key_dim, other=0.0)
+    return queries, tl.load(query_ptrs + SIZES.key_heads * SIZES.key_dim, lanes < SIZES.key_dim, other=0.0)
 
 
 @triton.jit

@@ -58,57 +58,62 @@ def convolve(
     first_sequence: tl.tensor,
     blocks: tl.tensor,
     SIZES: tl.constexpr,
+    HEADS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """One program takes TOKENS tokens of one head of queries, keys or values. `delta_rule` describes the results.
+    """One program takes [HEADS, TOKENS] of the queries, keys and values. `delta_rule` describes the results.
 
     Only a sequence's first program reads its source, so that one also writes its targets, which may be the source.
     """
     KEY_HEADS: tl.constexpr = SIZES.key_heads
     TAPS: tl.constexpr = SIZES.taps
+    LANES: tl.constexpr = max(SIZES.key_lanes, SIZES.value_lanes)
     sequence, first = first_sequence + tl.program_id(0) // blocks, tl.program_id(0) % blocks * TOKENS
     start, length = own_tokens(starts_ptr, sequence)
     if first >= length:
         return
-    head, source = tl.program_id(1), tl.load(sources_ptr + sequence).to(tl.int64)
-    value_head, lanes = head - 2 * KEY_HEADS, tl.arange(0, max(SIZES.key_lanes, SIZES.value_lanes))[None, :]
-    is_lane = lanes < tl.where(value_head < 0, SIZES.key_dim, SIZES.value_dim)
-    channels = tl.minimum(head, 2 * KEY_HEADS) * SIZES.key_dim + tl.maximum(value_head, 0) * SIZES.value_dim + lanes
+    heads, lanes = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None, None], tl.arange(0, LANES)[None, None, :]
+    value_heads = tl.minimum(tl.maximum(heads - 2 * KEY_HEADS, 0), SIZES.value_heads - 1)
+    is_value = heads == 2 * KEY_HEADS + value_heads
+    is_direction = (heads < 2 * KEY_HEADS) & (lanes < SIZES.key_dim)
+    is_lane = is_direction | (is_value & (lanes < SIZES.value_dim))
+    channels = tl.minimum(heads, 2 * KEY_HEADS) * SIZES.key_dim + value_heads * SIZES.value_dim + lanes
     columns = channels
     if SIZES.by_key_head:
-        key_column = head % KEY_HEADS * (SIZES.width // KEY_HEADS) + head // KEY_HEADS * SIZES.key_dim
-        columns = tl.where(value_head < 0, key_column, _value_column(value_head, SIZES)) + lanes
+        key_columns = heads % KEY_HEADS * (SIZES.width // KEY_HEADS) + heads // KEY_HEADS * SIZES.key_dim
+        columns = tl.where(is_value, _value_column(value_heads, SIZES), key_columns) + lanes
+    source = tl.load(sources_ptr + sequence + tl.zeros((1, 1, 1), tl.int32)).to(tl.int64)
     new_ptrs = projected_ptr + start * SIZES.width + columns
     old_ptrs = recent_ptr + (source + 1) * (TAPS - 1) * SIZES.channels + channels
 
-    places = (first + tl.arange(0, TOKENS))[:, None]
+    places = (first + tl.arange(0, TOKENS))[None, :, None]
     tokens, real = start + places, places < length
-    x = tl.zeros((TOKENS, lanes.shape[1]), tl.float32)
+    x = tl.zeros((HEADS, TOKENS, LANES), tl.float32)
     for tap in tl.static_range(TAPS):
         inputs = _inputs_at(new_ptrs, old_ptrs, places + (tap + 1 - TAPS), real & is_lane, source, SIZES)
         x += inputs * tl.load(weights_ptr + channels * TAPS + tap, is_lane, other=0.0)
     x *= sigmoid(x)
-    if value_head < 0:
-        x *= tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) + _LENGTH_EPS)
-        tl.store(directions_ptr + (tokens * 2 * KEY_HEADS + head) * SIZES.key_dim + lanes, x, real & is_lane)
-    else:
-        entries = tokens * SIZES.value_heads + value_head
-        tl.store(values_ptr + entries * SIZES.value_dim + lanes, x, real & is_lane)
-        TOGETHER: tl.constexpr = SIZES.group if SIZES.by_key_head else SIZES.value_heads
-        rate_ptrs = rates_ptr + 2 * entries - value_head % TOGETHER
-        decay = _softplus(tl.load(rate_ptrs + TOGETHER, real, other=0.0) + tl.load(decay_biases_ptr + value_head))
-        tl.store(steps_ptr + 2 * entries, sigmoid(tl.load(rate_ptrs, real, other=0.0)), real)
-        tl.store(steps_ptr + 2 * entries + 1, -tl.exp(tl.load(log_decays_ptr + value_head)) * decay, real)
+    directions = x * tl.rsqrt(tl.sum(x * x, axis=2, keep_dims=True) + _LENGTH_EPS)
+    tl.store(directions_ptr + (tokens * 2 * KEY_HEADS + heads) * SIZES.key_dim + lanes, directions, real & is_direction)
+    entries, is_entry = tokens * SIZES.value_heads + value_heads, real & is_value
+    tl.store(values_ptr + entries * SIZES.value_dim + lanes, x, is_entry & is_lane)
+
+    TOGETHER: tl.constexpr = SIZES.group if SIZES.by_key_head else SIZES.value_heads
+    rate_ptrs = rates_ptr + 2 * entries - value_heads % TOGETHER
+    decays = _softplus(tl.load(rate_ptrs + TOGETHER, real, other=0.0) + tl.load(decay_biases_ptr + value_heads))
+    decays *= -tl.exp(tl.load(log_decays_ptr + value_heads))
+    tl.store(steps_ptr + 2 * entries, sigmoid(tl.load(rate_ptrs, real, other=0.0)), is_entry)
+    tl.store(steps_ptr + 2 * entries + 1, decays, is_entry)
 
     if first == 0:
         last = tl.maximum(length - TOKENS, 0) + tl.arange(0, TOKENS)
         own = tl.load(targets_ptr + start + last, last < length, other=-1)
         # Of several tokens with one target, the last counts.
         is_replaced = tl.max(((own[None, :] == own[:, None]) & (last[None, :] > last[:, None])).to(tl.int32), axis=1)
-        targets = tl.where(is_replaced != 0, -1, own).to(tl.int64)[:, None]
+        targets = tl.where(is_replaced != 0, -1, own).to(tl.int64)[None, :, None]
         saves = (targets >= 0) & is_lane
         for age in tl.static_range(TAPS - 1):
-            inputs = _inputs_at(new_ptrs, old_ptrs, last[:, None] + (age + 2 - TAPS), saves, source, SIZES)
+            inputs = _inputs_at(new_ptrs, old_ptrs, last[None, :, None] + (age + 2 - TAPS), saves, source, SIZES)
             # Every thread must have read what this overwrites. Later rounds read only later inputs.
             tl.debug_barrier()
             tl.store(recent_ptr + (targets * (TAPS - 1) + age) * SIZES.channels + channels, inputs, saves)

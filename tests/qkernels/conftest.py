@@ -22,6 +22,18 @@ REPEATS = {
     ("triton-as-sm75", torch.float32),
     ("triton-as-sm86", torch.float32),
 }
+# Those of `qkernels.triton` that ask which card they run on.
+LAUNCHING_MODULES = (
+    "attention",
+    "delta",
+    "elementwise",
+    "experts",
+    "latent",
+    "rotate_and_cache",
+    "router",
+    "sampling",
+    "tiled_matrix",
+)
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
@@ -115,15 +127,14 @@ def backend(request, monkeypatch):
             pytest.skip("the tensors are on the GPU; hide it with CUDA_VISIBLE_DEVICES=")
         return CpuBackend(request.getfixturevalue("libraries")(request.param))
     pytest.importorskip("triton")
-    from qkernels.triton import attention, elementwise, launch, rotate_and_cache, router, sampling, tiled_matrix
-    from qkernels.triton import experts as grouped
+    from qkernels.triton import launch
 
     if "-as-" in request.param:
         if not launch.INTERPRETED:
             pytest.skip("the kernels run on the real card")
         card = launch.Target("a small card", int(request.param[-2:]), processors=2)
-        for module in (attention, grouped, elementwise, rotate_and_cache, router, sampling, tiled_matrix):
-            monkeypatch.setattr(module, "target_of", lambda device: card)
+        for module in LAUNCHING_MODULES:
+            monkeypatch.setattr(f"qkernels.triton.{module}.target_of", lambda device: card)
     if launch.INTERPRETED:
         make_interpreter_strict(monkeypatch)
     return load_backend("triton")
