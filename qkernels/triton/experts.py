@@ -1,6 +1,6 @@
 """All the experts of a layer in one launch, with no trip to the host."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ..banded_matrix import BandedMatrix
 from ..experts import Routes
 from ..fused_weight import FusedWeight, WeightSegment
 from .launch import Launch, Target, cached_launch, cdiv, launch, prepare, target_of
-from .routing import CODES, INPUT_ORDER, own_tensor, own_tokens
+from .routing import CODES, INPUT_ORDER, TABLE_WIDTH, own_tensor, own_tokens
 from .tiled_matrix import TiledMatrix
 from .tiles import dense_tile
 
@@ -20,42 +20,50 @@ _GATHERED_TOKENS, _GATHERED_COLUMNS = 4, 256
 
 
 def can_group(experts: Sequence[FusedWeight]) -> bool:
-    """Whether one launch can serve all these experts: they must share their layouts, and have kernels."""
-    if any(isinstance(segment.matrix, BandedMatrix) for segment in experts[0].segments):
-        return False
-    forms = {tuple((s.matrix.layout, s.zero_columns, s.input_order is None) for s in each.segments) for each in experts}
-    return len(forms) == 1
+    """Whether all these experts have kernels."""
+    return not any(isinstance(segment.matrix, BandedMatrix) for each in experts for segment in each.segments)
 
 
 class GroupedExperts:
-    """A grouped matmul. The experts stay where they were loaded, and the kernels find them by a table of offsets."""
+    """A grouped matmul. The experts stay where they were loaded, and the kernels find them by a table of offsets.
+
+    Segments with the same rows and format share a launch, which leaves the choices of other experts alone.
+    """
 
     waits_for_host = False
 
     def __init__(self, experts: Sequence[FusedWeight]) -> None:
-        self._segments = [_GroupedSegment(same) for same in zip(*(each.segments for each in experts), strict=True)]
-        self._rows = [segment.matrix.layout.rows for segment in experts[0].segments]
+        alike: dict[tuple[int, Hashable], dict[int, WeightSegment]] = {}
+        for expert, weight in enumerate(experts):
+            first_row = 0
+            for segment in weight.segments:
+                form = segment.matrix.layout, segment.zero_columns, segment.input_order is None
+                alike.setdefault((first_row, form), {})[expert] = segment
+                first_row += segment.matrix.layout.rows
+        self._rows = experts[0].rows
+        self._segments = [(row, _GroupedSegment(segments, len(experts))) for (row, _), segments in alike.items()]
 
     def multiply(self, x: Tensor, routes: Routes, wide: bool = False) -> Tensor:
-        result = x.new_empty(routes.chosen.numel(), sum(self._rows), dtype=torch.float32 if wide else x.dtype)
-        parts = result.split_with_sizes(self._rows, dim=1) if len(self._rows) > 1 else [result]
-        for segment, part in zip(self._segments, parts, strict=True):
+        result = x.new_empty(routes.chosen.numel(), self._rows, dtype=torch.float32 if wide else x.dtype)
+        for first_row, segment in self._segments:
+            part = result if segment.rows == self._rows else result.narrow(1, first_row, segment.rows)
             segment.multiply_into(part, x, routes)
         return result
 
 
 class _GroupedSegment:
-    """The same segment of every expert's weight."""
+    """The same segment of the weights of some experts, by their numbers."""
 
-    def __init__(self, segments: Sequence[WeightSegment]) -> None:
-        self._first, self._experts = segments[0], len(segments)
+    def __init__(self, segments: Mapping[int, WeightSegment], experts: int) -> None:
+        self._first, self._experts = next(iter(segments.values())), experts
         self._segments = segments  # keeps alive the tensors that the offsets point to
-        tensors = list(map(_addressed, segments))
-        offsets = [
-            [(own.data_ptr() - first.data_ptr()) // own.itemsize for own, first in zip(each, tensors[0], strict=True)]
-            for each in tensors
-        ]
-        self._offsets = torch.tensor(offsets, device=tensors[0][0].device)
+        self.rows = self._first.matrix.layout.rows
+        firsts, table = _addressed(self._first), [[0] * TABLE_WIDTH.value for _ in range(experts)]
+        for expert, segment in segments.items():
+            pairs = zip(_addressed(segment), firsts, strict=True)
+            offsets = [(own.data_ptr() - first.data_ptr()) // own.itemsize for own, first in pairs]
+            table[expert][: 1 + len(offsets)] = [1, *offsets]
+        self._table = torch.tensor(table, device=firsts[0].device)
 
     def multiply_into(self, result: Tensor, x: Tensor, routes: Routes) -> None:
         matrix, (tokens, active), target = self._first.matrix, routes.chosen.shape, target_of(x.device)
@@ -73,23 +81,24 @@ class _GroupedSegment:
         most_tokens = 1 if tokens == 1 else 16 if tokens <= 128 else 64
         if isinstance(matrix, TiledMatrix):
             tile = matrix.tile_for(target, x.dtype, most_tokens, may_use_cublas=False)
-            blocks, usual_blocks = _most_blocks(self._experts, choices, tile.width), active * (tokens == 1)
+            blocks, usual_blocks = _most_blocks(len(self._segments), choices, tile.width), active * (tokens == 1)
             matrix.multiply_routed(result, x, tile, blocks, usual_blocks, self._routes(routes, sharers))
         else:
-            matmul = _dense_launch(target, x.dtype, rows, self._experts, choices, most_tokens)
+            matmul = _dense_launch(target, x.dtype, rows, len(self._segments), choices, most_tokens)
             matmul(
                 result, x.contiguous(), *matrix.tensors, result.stride(0), rows, columns, self._routes(routes, sharers)
             )
 
     def _routes(self, routes: Routes, sharers: int) -> tuple[Any, ...]:
-        return routes.choices, routes.counts, self._offsets, tl.constexpr(self._experts), tl.constexpr(sharers)
+        experts, leaves_some = tl.constexpr(self._experts), tl.constexpr(len(self._segments) < self._experts)
+        return routes.choices, routes.counts, self._table, experts, tl.constexpr(sharers), routes.chosen, leaves_some
 
     def _gathered(self, x: Tensor, routes: tuple[Any, ...], choices: int) -> Tensor:
         """Return each choice's input, with its columns in the order that its expert needs."""
         order = self._first.input_order
         assert order is not None
         result = x.new_empty(choices, len(order))
-        grid = (_most_blocks(self._experts, choices, _GATHERED_TOKENS), cdiv(len(order), _GATHERED_COLUMNS))
+        grid = (_most_blocks(len(self._segments), choices, _GATHERED_TOKENS), cdiv(len(order), _GATHERED_COLUMNS))
         arguments = (result, x.contiguous(), order, len(order), routes)
         launch(_gather, grid, *arguments, COLUMNS=_GATHERED_COLUMNS, TOKENS=_GATHERED_TOKENS)
         return result
@@ -111,10 +120,10 @@ def _dense_launch(
 
 
 def _addressed(segment: WeightSegment) -> list[Tensor]:
-    """Return a tensor for each column of the offsets table. A missing one is replaced by another that is never read."""
+    """Return the tensors whose offsets are in the table. A missing order is replaced by one that is never read."""
     matrix = segment.matrix
-    weight = matrix.operands[:4] if isinstance(matrix, TiledMatrix) else matrix.tensors * 4
-    return [*weight, weight[0] if segment.input_order is None else segment.input_order]
+    weight = matrix.operands if isinstance(matrix, TiledMatrix) else matrix.tensors
+    return [weight[0] if segment.input_order is None else segment.input_order, *weight]
 
 
 @triton.jit

@@ -1,27 +1,40 @@
-"""Dequant-matmul for grids. The arguments are those of matmul.py, with the codes and scales of `GridMatrix`."""
+"""Dequant-matmul for codes in lanes. The arguments are those of matmul.py, with the `weight` of `LaneMatrix`.
+
+A step multiplies each weight before the dot. It multiplies the float32 sums of its columns instead where that product
+may lie outside float16's range, and on a T4 unless there are offsets.
+"""
 
 from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
-from ..codecs.grid import GRID_GROUP
 from ..weights import COLUMN_TILE
-from .grid_planes import LANES, PLANES, GridCoding, decode_code_registers, decode_codes, decode_scaled, decode_scales
+from .grid_planes import LANES, PLANES, LaneCoding
+from .lane_scales import (
+    Scaling,
+    exact_weights,
+    load_scales,
+    row_factors,
+    scaled_weights,
+    steps_of,
+    unscaled_weights,
+    weight_registers,
+)
 from .matmul import own_columns
 from .routing import own_tokens, own_weight
-from .warp_matmul import WARP_ROWS, add_products, load_words, own_inputs, own_rows, store_sums, thread_id
+from .warp_matmul import WARP_ROWS, add_products, load_words, own_inputs, own_rows, store_sums, thread_id, warp_dot
 
-_TILE, _GROUP = tl.constexpr(COLUMN_TILE), tl.constexpr(GRID_GROUP)
+_TILE = tl.constexpr(COLUMN_TILE)
 
 
 @dataclass(frozen=True, slots=True)
-class GridFormat:
-    coding: GridCoding
+class LaneFormat:
+    coding: LaneCoding
+    scaling: Scaling
     has_half_step: bool
-    # In bytes, for every expert.
-    codes_alignment: int
-    scales_alignment: int
+    codes_alignment: int  # in bytes, for every expert
+    scales_sums: bool  # whether `tl.dot` takes unscaled weights
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -62,9 +75,13 @@ def grid_matmul(
 
     if TOKENS == 1:
         sums = tl.sum(sums, axis=1, keep_dims=True)
+    elif FORMAT.scales_sums:
+        sums *= 1 / FORMAT.coding.float16_gain
+    SCALING: tl.constexpr = FORMAT.scaling
+    sums *= row_factors(weight, all_rows % row_count, SCALING)[:, None]
     outputs += tl.program_id(1) * token_count
     is_real = (all_rows < row_count)[:, None] & real_tokens[None, :]
-    tl.store(result_ptr + outputs[None, :] * result_stride + all_rows[:, None], sums * FORMAT.coding.unit, is_real)
+    tl.store(result_ptr + outputs[None, :] * result_stride + all_rows[:, None], sums, is_real)
 
 
 @triton.jit
@@ -82,13 +99,13 @@ def _add_step(
     OWN_LANES: tl.constexpr,
 ) -> tl.tensor:
     """A dot needs 16 lanes. Half a step repeats its own 8, and gives the copies an x of zero."""
-    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
-    CODING: tl.constexpr = FORMAT.coding
+    SCALING: tl.constexpr = FORMAT.scaling
     ROWS: tl.constexpr = sums.shape[0]
     TOKENS: tl.constexpr = inputs.shape[0]
-    GROUP_PLANES: tl.constexpr = _GROUP // OWN_LANES
+    RUN_PLANES: tl.constexpr = max(min(SCALING.run // OWN_LANES, PLANES), 1)
     rows, lanes = (first_row + tl.arange(0, ROWS)) % size[0], tl.arange(0, LANES)
-    scales = _load_scales(weight, size, rows, column, FORMAT, OWN_LANES)[:, None]
+    if SCALING.run >= LANES:
+        scales = load_scales(weight, size, rows, column, SCALING, PLANES * OWN_LANES, True)
     if TOKENS == 1:
         codes = _load_codes(codes_ptr + rows[:, None] * OWN_LANES + lanes[None, :] % OWN_LANES, size, OWN_LANES, FORMAT)
         # With the shape of the weights, x is loaded by the threads that need it and never moved.
@@ -102,14 +119,43 @@ def _add_step(
         x_ptrs = x_ptr + column + inputs[None, :] * size[1] + lanes[:, None]
         is_real = real_tokens[None, :] if OWN_LANES == LANES else real_tokens[None, :] & (lanes < OWN_LANES)[:, None]
 
-    for plane in tl.static_range(PLANES):
+    for first in tl.static_range(0, PLANES, RUN_PLANES):
+        if SCALING.run < LANES:
+            columns = column + first * OWN_LANES + lanes[None, :] % OWN_LANES
+            scales = load_scales(weight, size, rows[:, None], columns, SCALING, 1)
+        sums = _add_run(sums, codes, scales, x_ptrs, is_real, first, RUN_PLANES, FORMAT, OWN_LANES, TOKENS)
+    return sums
+
+
+@triton.jit
+def _add_run(
+    sums: tl.tensor,
+    codes: tl.tuple,
+    scales: tl.tuple,
+    x_ptrs: tl.tensor,
+    is_real: tl.tensor,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    FORMAT: tl.constexpr,
+    OWN_LANES: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> tl.tensor:
+    """Add the products of COUNT planes, which share their scales."""
+    DTYPE: tl.constexpr = x_ptrs.dtype.element_ty
+    SCALING: tl.constexpr = FORMAT.scaling
+    AT: tl.constexpr = FIRST * OWN_LANES if SCALING.run >= LANES else 0
+    ON_SUMS: tl.constexpr = FORMAT.scales_sums and TOKENS > 1
+    products = tl.zeros_like(sums) if ON_SUMS else sums
+    for plane in tl.static_range(FIRST, FIRST + COUNT):
         x = tl.load(x_ptrs + plane * OWN_LANES, is_real, other=0.0)
         if TOKENS == 1:
-            sums += decode_scaled(codes, scales, plane, plane // GROUP_PLANES, CODING, tl.float32) * x
+            products += scaled_weights(codes, scales, plane, AT, FORMAT, tl.float32) * x
+        elif ON_SUMS:
+            products = tl.dot(unscaled_weights(codes, scales, plane, AT, FORMAT), x, products)
         else:
-            weights = decode_scaled(codes, scales, plane, plane // GROUP_PLANES, CODING, DTYPE)
-            sums = tl.dot(weights, x, sums, input_precision="ieee")
-    return sums
+            weights = scaled_weights(codes, scales, plane, AT, FORMAT, DTYPE)
+            products = tl.dot(weights, x, products, input_precision="ieee")
+    return sums + products * steps_of(scales, AT, SCALING) if ON_SUMS else products
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -127,7 +173,7 @@ def grid_warp_matmul(
     STEP: tl.constexpr,
 ) -> None:
     """As `warp_matmul`. Each thread of a quad takes four lanes, so a warp's load is 128 bytes that lie together."""
-    tl.static_assert(x_ptr.dtype.element_ty == tl.float16)
+    tl.static_assert(x_ptr.dtype.element_ty == tl.float16 and FORMAT.scaling.run >= LANES)
     row_count, column_count = size[0], size[1]
     token_blocks = tl.num_programs(0) // tl.cdiv(row_count, ROWS)
     expert, inputs, outputs, real_tokens = own_tokens(tl.program_id(0) % token_blocks, token_count, routes, TOKENS)
@@ -152,7 +198,9 @@ def grid_warp_matmul(
 
     outputs = tl.where(real_tokens, outputs, -1)
     result_ptr += tl.program_id(1) * token_count * result_stride
-    store_sums(result_ptr, result_stride, sums, FORMAT.coding.unit, outputs, first_row, row_count, thread, routes)
+    SCALING: tl.constexpr = FORMAT.scaling
+    factors = [row_factors(weight, row, SCALING) * (1 / FORMAT.coding.float16_gain) for row in rows]
+    store_sums(result_ptr, result_stride, sums, factors, outputs, first_row, row_count, thread, routes)
 
 
 @triton.jit
@@ -169,7 +217,9 @@ def _add_warp_step(
     OWN_LANES: tl.constexpr,
 ) -> tl.tuple:
     """As `_add_step`. `lane` is the first of the thread's four."""
-    GROUP_PLANES: tl.constexpr = _GROUP // OWN_LANES
+    SCALING: tl.constexpr = FORMAT.scaling
+    # The x and the weights of a longer run would take too many registers.
+    RUN: tl.constexpr = min(SCALING.run, 32)
     words_ptr = codes_ptr.to(tl.pointer_type(tl.int32)) + lane % OWN_LANES // 4
     ptrs = [words_ptr + (byte * size[0] + rows[0]) * (OWN_LANES // 4) for byte in tl.tuple(range(FORMAT.coding.bits))]
     # With a mask in place of repeated rows, the addresses differ by constants and take no registers.
@@ -177,34 +227,45 @@ def _add_warp_step(
         [tl.load(each + row * (OWN_LANES // 4), rows[0] + row < size[0], other=0) for each in ptrs]
         for row in tl.tuple(range(0, WARP_ROWS, 8))
     ]
-    scales = [_load_scales(weight, size, row, column, FORMAT, OWN_LANES) for row in rows]
-    for group in tl.static_range(PLANES // GROUP_PLANES):
-        x = [_load_group(ptrs + column + group * _GROUP, lane, OWN_LANES) for ptrs in x_ptrs]
-        values = [_decode_group(each, group * GROUP_PLANES, GROUP_PLANES, FORMAT) for each in codes]
-        factors = [decode_scales(each, group) for each in scales]
+    scales = [load_scales(weight, size, row, column, SCALING, PLANES * OWN_LANES) for row in rows]
+    for at in tl.static_range(0, PLANES * OWN_LANES, RUN):
+        x = [_load_run(ptrs + column + at, lane, RUN, OWN_LANES) for ptrs in x_ptrs]
         sums = [
-            add_products(sums[i], values[2 * i], values[2 * i + 1], factors[2 * i : 2 * i + 2], x)
+            _add_warp_run(sums[i], codes[2 * i : 2 * i + 2], scales[2 * i : 2 * i + 2], x, at, RUN, FORMAT, OWN_LANES)
             for i in tl.tuple(range(WARP_ROWS // 16))
         ]
     return sums
 
 
 @triton.jit
-def _load_group(ptrs: tl.tensor, lane: tl.tensor, OWN_LANES: tl.constexpr) -> tl.tuple:
-    """Return the values of x that go with each register of `_decode_group`."""
-    words = []
-    for first in tl.static_range(0, _GROUP, OWN_LANES):
-        own = load_words(ptrs + first + lane % OWN_LANES, 2)
-        words += [word if OWN_LANES == LANES else tl.where(lane < OWN_LANES, word, 0) for word in own]
-    return words
+def _add_warp_run(
+    sums: tl.tuple,
+    codes: tl.tuple,
+    scales: tl.tuple,
+    x: tl.tuple,
+    AT: tl.constexpr,
+    RUN: tl.constexpr,
+    FORMAT: tl.constexpr,
+    OWN_LANES: tl.constexpr,
+) -> tl.tuple:
+    """For 16 rows, over RUN columns from AT. The codes and scales are those of a thread's two rows."""
+    SCALING: tl.constexpr = FORMAT.scaling
+    upper = weight_registers(codes[0], scales[0], AT // OWN_LANES, RUN // OWN_LANES, AT, FORMAT)
+    lower = weight_registers(codes[1], scales[1], AT // OWN_LANES, RUN // OWN_LANES, AT, FORMAT)
+    if SCALING.has_offsets:
+        sums = [warp_dot(upper, lower, x[block], sums[block]) for block in tl.tuple(range(len(x)))]
+    else:
+        sums = add_products(sums, upper, lower, [steps_of(each, AT, SCALING) for each in scales], x)
+    return sums
 
 
 @triton.jit
-def _decode_group(codes: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
-    CODING: tl.constexpr = FORMAT.coding
+def _load_run(ptrs: tl.tensor, lane: tl.tensor, RUN: tl.constexpr, OWN_LANES: tl.constexpr) -> tl.tuple:
+    """Return the values of x that go with each of `weight_registers`."""
     words = []
-    for plane in tl.static_range(FIRST, FIRST + COUNT):
-        words += decode_code_registers(codes, plane, CODING)
+    for first in tl.static_range(0, RUN, OWN_LANES):
+        own = load_words(ptrs + first + lane % OWN_LANES, 2)
+        words += [word if OWN_LANES == LANES else tl.where(lane < OWN_LANES, word, 0) for word in own]
     return words
 
 
@@ -241,14 +302,18 @@ def _store_step(
     FORMAT: tl.constexpr,
     OWN_LANES: tl.constexpr,
 ) -> None:
-    CODING: tl.constexpr = FORMAT.coding
-    lanes = tl.arange(0, OWN_LANES)[None, :]
-    codes_ptrs = _codes_from(weight, size, column, FORMAT) + rows[:, None] * OWN_LANES + lanes
-    codes = _load_codes(codes_ptrs, size, OWN_LANES, FORMAT)
-    scales = _load_scales(weight, size, rows, column, FORMAT, OWN_LANES)[:, None]
+    SCALING: tl.constexpr = FORMAT.scaling
+    rows, lanes = rows[:, None], tl.arange(0, OWN_LANES)[None, :]
+    codes = _load_codes(_codes_from(weight, size, column, FORMAT) + rows * OWN_LANES + lanes, size, OWN_LANES, FORMAT)
+    factors = row_factors(weight, rows, SCALING)
+    if SCALING.run >= LANES:
+        scales = load_scales(weight, size, rows, column, SCALING, PLANES * OWN_LANES)
     for plane in tl.static_range(PLANES):
-        steps = decode_scales(scales, plane * OWN_LANES // _GROUP) * CODING.unit
-        tl.store(result_ptrs + plane * OWN_LANES + lanes, decode_codes(codes, plane, CODING) * steps, is_real)
+        if SCALING.run < LANES:
+            scales = load_scales(weight, size, rows, column + plane * OWN_LANES + lanes, SCALING, 1)
+        steps = steps_of(scales, plane * OWN_LANES * (SCALING.run >= LANES), SCALING) * factors
+        weights = exact_weights(codes, scales, steps, plane, plane * OWN_LANES * (SCALING.run >= LANES), FORMAT)
+        tl.store(result_ptrs + plane * OWN_LANES + lanes, weights, is_real)
 
 
 @triton.jit
@@ -261,20 +326,3 @@ def _codes_from(weight: tl.tuple, size: tl.tuple, column: tl.tensor, FORMAT: tl.
 def _load_codes(ptrs: tl.tensor, size: tl.tuple, ROW_STRIDE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
     """Load every byte of the lanes whose first byte is at `ptrs`."""
     return [tl.load(ptrs + byte * ROW_STRIDE * size[0]) for byte in tl.tuple(range(FORMAT.coding.bits))]
-
-
-@triton.jit
-def _load_scales(
-    weight: tl.tuple, size: tl.tuple, rows: tl.tensor, column: tl.tensor, FORMAT: tl.constexpr, OWN_LANES: tl.constexpr
-) -> tl.tensor:
-    """Return an int32 for each row, with the scales of the step at this column."""
-    pairs_ptr = weight[1] + column // _TILE * size[0]
-    if OWN_LANES < LANES:
-        scales = tl.load(pairs_ptr + rows).to(tl.int32)
-    elif FORMAT.scales_alignment == 4:
-        # Triton fetches ahead only what gives each thread four bytes or more.
-        scales = tl.load(pairs_ptr.to(tl.pointer_type(tl.int32)) + rows)
-    else:
-        first, second = tl.load(pairs_ptr + 2 * rows), tl.load(pairs_ptr + 2 * rows + 1)
-        scales = (first.to(tl.int32) & 0xFFFF) | (second.to(tl.int32) << 16)
-    return scales

@@ -2,7 +2,7 @@
 
 Their arguments come in groups:
 
-weight: (codes, scales, zeros, table of groups, NF4's levels), as `PlaneMatrix` holds them. Those that a format lacks
+weight: (codes, scales, zeros, table of groups, the 16 levels), as `PlaneMatrix` holds them. Those that a format lacks
         are never read
 size:   (rows, columns, group offset)
 routes: None, or what `routing.py` describes
@@ -20,7 +20,7 @@ import triton.language as tl
 from ..groups import WHOLE_ROW
 from ..weights import COLUMN_TILE
 from .planes import E4M3_FACTOR, Coding, decode_plane
-from .routing import own_tokens, own_weight
+from .routing import is_served, own_tokens, own_weight
 
 _TILE = tl.constexpr(COLUMN_TILE)
 _WHOLE_ROW = tl.constexpr(WHOLE_ROW)
@@ -240,10 +240,13 @@ def sum_parts(
     result_stride: tl.tensor,
     row_count: tl.tensor,
     parts: tl.tensor,
+    routes: tl.tuple,
     BLOCK: tl.constexpr,
 ) -> None:
     """result[tokens, rows] = parts[parts, tokens, rows].sum(0), in a fixed order, which atomic adds would not keep."""
     token, rows = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if not is_served(token, routes):
+        return
     total = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, parts, 8):
         own = (first + tl.arange(0, 8))[:, None]

@@ -1,4 +1,4 @@
-"""FP8, NF4, and integers of 4 and 8 bits, in the order that the kernels of matmul.py read.
+"""FP8, NF4, FP4, and integers of 4 and 8 bits, in the order that the kernels of matmul.py read.
 
 Codes are held as int16 [columns / 64, rows, RUN], so that a block of rows is one contiguous read. Field p of int16 j
 is the tile's column p * RUN + j. Weights are thus never shuffled: each plane meets its own slice of x.
@@ -13,13 +13,13 @@ from torch import Tensor
 
 from ..arena import Memory, device_of, empty_in
 from ..codecs import CODE_BITS, QuantizedKind
-from ..codecs.nf4 import NF4_LEVELS
 from ..groups import WHOLE_ROW, Groups
 from ..packing import unpack_nibbles
 from ..weights import COLUMN_TILE, QuantizedWeight, Rows, Weight, WeightLayout
+from .grid_matrix import GridMatrix
 from .launch import Target
 from .matmul import Format, decode_rows, matmul, matvec
-from .planes import PLANE_KINDS, coding_for
+from .planes import LEVELS, OWN_KINDS, coding_for
 from .tile_cache import Tuned, tuned_key
 from .tiled_matrix import Form, TiledMatrix
 from .tiles import Tile, matmul_tile
@@ -63,8 +63,11 @@ _shared_form = functools.cache(_PlaneForm)
 class PlaneMatrix(TiledMatrix):
     """codes: [columns / 64, rows, 32 or 16] int16. scales, zeros: [groups, rows]."""
 
+    def __new__(cls, layout: WeightLayout, memory: Memory, tuned: Tuned) -> TiledMatrix:  # type: ignore[misc]
+        return super().__new__(cls) if layout.kind in OWN_KINDS else GridMatrix(layout, memory)
+
     def __init__(self, layout: WeightLayout, memory: Memory, tuned: Tuned) -> None:
-        if layout.kind not in PLANE_KINDS or layout.columns % COLUMN_TILE:
+        if layout.kind not in OWN_KINDS or layout.columns % COLUMN_TILE:
             raise ValueError(f"Tiling needs a kind with a kernel and a multiple of {COLUMN_TILE} columns: {layout}")
         groups, rows, columns = layout.groups, layout.rows, layout.columns
         group, offset = (groups.size, groups.offset) if isinstance(groups, Groups) else (None, 0)
@@ -75,7 +78,7 @@ class PlaneMatrix(TiledMatrix):
         self._scales = empty_in(memory, (groups.count(columns), rows), layout.dtype)
         self._zeros = empty_in(memory, self._scales.shape, torch.uint8) if layout.has_zeros else None
         self._column_groups = None if group else empty_in(memory, (columns,), torch.int32).zero_()
-        levels = _nf4_levels(device_of(memory)) if layout.kind == "nf4" else None
+        levels = _levels(layout.kind, device_of(memory)) if layout.kind in LEVELS else None
         super().__init__(layout, form, (self._codes, self._scales, self._zeros, self._column_groups, levels), offset)
 
     @property
@@ -104,5 +107,5 @@ class PlaneMatrix(TiledMatrix):
 
 
 @functools.cache
-def _nf4_levels(device: torch.device) -> Tensor:
-    return torch.tensor(NF4_LEVELS, device=device)
+def _levels(kind: QuantizedKind, device: torch.device) -> Tensor:
+    return torch.tensor(LEVELS[kind], device=device)

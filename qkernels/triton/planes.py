@@ -12,12 +12,17 @@ import torch
 import triton
 import triton.language as tl
 
-from ..codecs import QuantizedKind, fp8
+from ..codecs import CODE_BITS, QuantizedKind, fp8
+from ..codecs.blocks import FP4_LEVELS
 from ..codecs.nf4 import NF4_LEVELS
 from .launch import Target
 
 # The quantized kinds that this file decodes.
-PLANE_KINDS: tuple[QuantizedKind, ...] = ("fp8", "nf4", "int4", "int8")
+OWN_KINDS: tuple[QuantizedKind, ...] = ("fp8", "nf4", "fp4", "int4", "int8")
+# The kinds that have kernels.
+PLANE_KINDS = tuple(CODE_BITS)
+# The kinds whose codes pick one of 16 levels.
+LEVELS: dict[str, tuple[float, ...]] = {"nf4": NF4_LEVELS, "fp4": FP4_LEVELS}
 CodeKind = QuantizedKind | Literal["fp8_e5m2"]
 # e4m3 codes are decoded to value / 256; the factor goes into the float32 scale.
 E4M3_FACTOR = tl.constexpr(fp8.E4M3_FACTOR)
@@ -37,13 +42,14 @@ class Coding:
 @functools.cache
 def coding_for(kind: CodeKind, dtype: torch.dtype, target: Target) -> Coding:
     has_zeros = kind in ("int4", "int8")
-    if not target.arch or (kind == "nf4" and dtype == torch.float32):
+    if not target.arch or (kind in LEVELS and dtype == torch.float32):
         return Coding(kind, has_zeros, False, None)
-    # Except for NF4's, every code's value is exact in float16, and can be converted afterwards.
+    # Except for levels, every code's value is exact in float16, and can be converted afterwards.
     as_bfloat16 = dtype == torch.bfloat16 and kind not in ("int8", "fp8_e5m2")
-    write = {"fp8": _e4m3, "fp8_e5m2": _e5m2, "nf4": _nf4, "int4": _int4, "int8": _int8}[kind]
+    writers = {"fp8": _e4m3, "fp8_e5m2": _e5m2, "int4": _int4, "int8": _int8}
+    write = writers.get(kind) or functools.partial(_looked_up, LEVELS[kind])
     # What the planes have in common, ptxas computes only once.
-    planes = ("; ".join(write(plane, as_bfloat16)) for plane in range(4 if kind in ("nf4", "int4") else 2))
+    planes = ("; ".join(write(plane, as_bfloat16)) for plane in range(4 if kind in (*LEVELS, "int4") else 2))
     return Coding(kind, has_zeros, as_bfloat16, tuple(f"{{ .reg .b32 a, b, c, d, e, f; {each}; }}" for each in planes))
 
 
@@ -57,7 +63,7 @@ def decode_plane(
     DTYPE: tl.constexpr,
     ONCE: tl.constexpr = False,
 ) -> tl.tensor:
-    """Return the unscaled values. Only integers need `zeros`, and only NF4 its float32 levels.
+    """Return the unscaled values. Only integers need `zeros`, and only NF4 and FP4 their float32 levels.
 
     Triton moves pure PTX into the layout of a dot's operand, where each warp that needs a value decodes it again.
     ONCE forbids that, so that the warps share the decoded values instead.
@@ -75,7 +81,7 @@ def decode_plane(
         values = ((codes << (8 - 8 * PLANE) >> 1) & -0x4080).to(tl.float16, bitcast=True)
     elif CODING.kind == "fp8_e5m2":
         values = ((codes << (8 - 8 * PLANE)) & -0x100).to(tl.float16, bitcast=True)
-    elif CODING.kind == "nf4":
+    elif CODING.kind == "nf4" or CODING.kind == "fp4":
         values = tl.load(levels_ptr + ((codes >> (4 * PLANE)) & 0xF))
     elif CODING.kind == "int4":
         values = (((codes >> (4 * PLANE)) & 0xF) - zeros.to(tl.int16)).to(tl.float32)
@@ -135,10 +141,15 @@ def _int8(plane: int, as_bfloat16: bool) -> list[str]:
     return _integers(8 * plane, 0xFF, 0x6400, as_bfloat16)
 
 
-def _nf4(plane: int, as_bfloat16: bool) -> list[str]:
+def level_bytes(levels: tuple[float, ...], dtype: torch.dtype) -> list[list[int]]:
+    """Return four registers with the low bytes of 16 levels, and four with their high bytes."""
+    values = torch.tensor(levels, dtype=dtype, device="cpu")
+    return values.view(torch.uint8).view(16, 2).T.contiguous().view(torch.uint32).tolist()
+
+
+def _looked_up(levels: tuple[float, ...], plane: int, as_bfloat16: bool) -> list[str]:
     """The levels' bytes sit in registers. `prmt` picks four of eight at once, by the low nibbles of its selector."""
-    levels = torch.tensor(NF4_LEVELS, dtype=torch.bfloat16 if as_bfloat16 else torch.float16, device="cpu")
-    tables = levels.view(torch.uint8).view(16, 2).T.contiguous().view(torch.uint32).tolist()
+    tables = level_bytes(levels, torch.bfloat16 if as_bfloat16 else torch.float16)
     # A selector's fourth bit means something else, so it chooses between the table's halves in a second step.
     lines = [f"prmt.b32 a, $1, 0, {0x31 if plane // 2 else 0x20}", "and.b32 b, a, 0x7777", "shr.u32 a, a, 1"]
     lines.append("lop3.b32 a, a, 0x4444, 0x3210, 0xEA")

@@ -1,15 +1,16 @@
 """How one launch serves all the experts: each program finds its expert and its tokens for itself.
 
-routes: (choices, counts, offsets, number of experts, choices that share a row of x). The first two are those of
-        `Routes`. offsets is int64, with a row for each expert: how many elements each of its tensors lies from the
-        first expert's
+routes: (choices, counts, table, number of experts, choices that share a row of x, chosen, whether any expert is left
+        out). The tensors are those of `Routes`, except the table. That is int64, with a row for each expert: whether
+        this launch serves it, and how many elements each of its tensors lies from those that the kernel is given
 """
 
 import triton
 import triton.language as tl
 
-# The columns of `offsets`.
-CODES, SCALES, ZEROS, COLUMN_GROUPS, INPUT_ORDER, TENSORS = map(tl.constexpr, range(6))
+# The columns of the table. The kernels' `weight` begins with the codes, and has up to six tensors.
+IS_SERVED, INPUT_ORDER, CODES = map(tl.constexpr, range(3))
+TABLE_WIDTH = tl.constexpr(CODES.value + 6)
 
 
 @triton.jit
@@ -24,6 +25,8 @@ def own_tokens(
     else:
         experts = tl.arange(0, triton.next_power_of_2(routes[3]))
         counts = tl.load(routes[1] + experts, experts < routes[3], other=0)
+        if routes[6]:
+            counts *= tl.load(routes[2] + experts * TABLE_WIDTH + IS_SERVED, experts < routes[3], other=0).to(tl.int32)
         blocks = tl.cdiv(counts, TOKENS)
         own_block = block - (tl.cumsum(blocks, 0) - blocks)
         is_own = (own_block >= 0) & (own_block < blocks)
@@ -36,11 +39,21 @@ def own_tokens(
 
 
 @triton.jit
+def is_served(choice: tl.tensor, routes: tl.tuple) -> tl.tensor:
+    """Whether this launch writes this row of the result."""
+    served = tl.full((), 1, tl.int64)
+    if routes is not None:  # noqa: SIM102 - the second condition needs the first at compile time
+        if routes[6]:
+            served = tl.load(routes[2] + tl.load(routes[5] + choice) * TABLE_WIDTH + IS_SERVED)
+    return served != 0
+
+
+@triton.jit
 def own_tensor(
     first_ptr: tl.tensor, routes: tl.tuple, expert: tl.tensor, WHICH: tl.constexpr, ALIGNMENT: tl.constexpr = 8
 ) -> tl.tensor:
     """Return the expert's tensor. Every expert's codes must be aligned to ALIGNMENT elements."""
-    offset = tl.load(routes[2] + expert * TENSORS + WHICH)
+    offset = tl.load(routes[2] + expert * TABLE_WIDTH + WHICH)
     # Without this promise, the codes would be loaded one at a time.
     return first_ptr + (tl.multiple_of(offset, ALIGNMENT) if WHICH == CODES else offset)
 
@@ -48,11 +61,5 @@ def own_tensor(
 @triton.jit
 def own_weight(weight: tl.tuple, routes: tl.tuple, expert: tl.tensor, ALIGNMENT: tl.constexpr = 8) -> tl.tuple:
     if routes is not None:
-        weight = (
-            own_tensor(weight[0], routes, expert, CODES, ALIGNMENT),
-            own_tensor(weight[1], routes, expert, SCALES),
-            own_tensor(weight[2], routes, expert, ZEROS),
-            own_tensor(weight[3], routes, expert, COLUMN_GROUPS),
-            weight[4],
-        )
+        weight = [own_tensor(weight[i], routes, expert, CODES + i, ALIGNMENT) for i in tl.tuple(range(len(weight)))]
     return weight

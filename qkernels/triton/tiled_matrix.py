@@ -59,10 +59,10 @@ class TiledMatrix(InPlaceMatrix):
 
     def __init__(self, layout: WeightLayout, form: Form, weight: tuple[Tensor | None, ...], group_offset: int) -> None:
         self.layout, self._form, self._size = layout, form, (layout.rows, layout.columns, group_offset)
-        scales = weight[1]
-        assert scales is not None
-        # This is the kernels' `weight` argument. The scales replace any missing tensor, which is never read.
-        self.operands = tuple(scales if each is None else each for each in weight)
+        codes = weight[0]
+        assert codes is not None
+        # This is the kernels' `weight` argument. The codes replace any missing tensor, which is never read.
+        self.operands = tuple(codes if each is None else each for each in weight)
 
     @property
     @abstractmethod
@@ -118,7 +118,7 @@ class TiledMatrix(InPlaceMatrix):
         else:
             sums = result.new_empty(plan.parts, tokens, rows, dtype=torch.float32)
             plan.matmul(sums, x, tokens, rows, self.operands, self._size, routes)
-            plan.sum_parts(result, sums, result.stride(0), rows, plan.parts)
+            plan.sum_parts(result, sums, result.stride(0), rows, plan.parts, routes)
 
     def _multiply_in_bands(self, x: Tensor, dtype: torch.dtype, target: Target, result: Tensor | None = None) -> Tensor:
         rows, columns = self._form.rows, self._form.columns

@@ -73,16 +73,20 @@ def matmul_tile(
     return CUBLAS if 90 <= target.arch < 120 else large
 
 
-def grid_tile(target: Target, dtype: torch.dtype, rows: int, bits: int, most_tokens: int) -> Tile:
-    if target.arch == 75 and dtype == torch.float16 and most_tokens <= 128:
+def lane_tile(
+    target: Target, dtype: torch.dtype, rows: int, bits: int, most_tokens: int, scale_per_column: bool
+) -> Tile:
+    if target.arch == 75 and dtype == torch.float16 and not scale_per_column and most_tokens <= 128:
         # Even for one token, this takes fewer instructions than a kernel with no dot.
         return _warp_tile(most_tokens)
-    tile = matmul_tile(target, dtype, rows, bits, most_tokens, scale_per_column=False)
+    tile = matmul_tile(target, dtype, rows, bits, most_tokens, scale_per_column)
     if tile.kernel != "matmul" or target.interpreted:
         return tile
     if not target.has_tensor_cores_for(dtype):
         # With one stage, ptxas loads so far ahead that it spills. A T4 has no other, so its threads get less to do.
         return replace(tile, warps=8) if target.arch == 75 else replace(tile, stages=2)
+    if scale_per_column:
+        return tile
     has_wgmma = 90 <= target.arch < 120
     if tile.width <= (32 if has_wgmma else 8):
         # With four warps, a thread's share of 8 tokens is too small to be fetched ahead. Two also rule out `wgmma`,

@@ -77,7 +77,7 @@ def warp_matmul(
 
     outputs = tl.where(real_tokens, outputs, -1)
     result_ptr += tl.program_id(1) * token_count * result_stride
-    store_sums(result_ptr, result_stride, sums, 1.0, outputs, first_row, row_count, thread, routes)
+    store_sums(result_ptr, result_stride, sums, None, outputs, first_row, row_count, thread, routes)
 
 
 @triton.jit
@@ -100,20 +100,24 @@ def store_sums(
     result_ptr: tl.tensor,
     result_stride: tl.tensor,
     sums: tl.tuple,
-    FACTOR: tl.constexpr,
+    factors: tl.tuple,
     outputs: tl.tensor,
     first_row: tl.tensor,
     row_count: tl.tensor,
     thread: tl.tensor,
     routes: tl.tuple,
 ) -> None:
-    """Each thread has sums for two of every 8 tokens, and for one of every 8 rows. `outputs` is -1 for padding."""
+    """Each thread has sums for two of every 8 tokens, and for one of every 8 rows. `outputs` is -1 for padding.
+
+    `factors` is None, or has one for each of the thread's rows.
+    """
     for j in tl.static_range(2 * len(sums[0])):
         output = _pick(outputs, j // 2 * 8, thread % 4 * 2 + j % 2, routes)
         result_ptrs = result_ptr + output * result_stride + first_row
         for i in tl.static_range(WARP_ROWS // 8):
             is_real = (output >= 0) & (first_row + 8 * i < row_count)
-            tl.store(result_ptrs + 8 * i, sums[i // 2][j // 2][i % 2 * 2 + j % 2] * FACTOR, is_real)
+            own = sums[i // 2][j // 2][i % 2 * 2 + j % 2]
+            tl.store(result_ptrs + 8 * i, own if factors is None else own * factors[i], is_real)
 
 
 @triton.jit
@@ -136,9 +140,9 @@ def _add_planes(
 @triton.jit
 def add_products(sums: tl.tuple, upper: tl.tuple, lower: tl.tuple, factors: tl.tuple, x: tl.tuple) -> tl.tuple:
     """For 16 rows. `upper` and `lower` are the decoded registers of a thread's two rows, which have these factors."""
-    result = []
+    result, zero = [], tl.zeros_like(factors[0])
     for block in tl.static_range(len(x)):
-        products = _dot(upper, lower, x[block])
+        products = warp_dot(upper, lower, x[block], (zero, zero, zero, zero))
         result += [[sums[block][i] + products[i] * factors[i // 2] for i in (0, 1, 2, 3)]]
     return result
 
@@ -164,9 +168,8 @@ def _load_planes(ptrs: tl.tensor, PLANES: tl.constexpr, RUN: tl.constexpr, WORDS
 
 
 @triton.jit
-def _dot(upper: tl.tuple, lower: tl.tuple, x: tl.tuple) -> tl.tuple:
-    zero = tl.zeros_like(x[0]).to(tl.float32)
-    sums = zero, zero, zero, zero
+def warp_dot(upper: tl.tuple, lower: tl.tuple, x: tl.tuple, sums: tl.tuple) -> tl.tuple:
+    """Add the products of 16 rows and 8 tokens to their fragment of sums."""
     for i in tl.static_range(len(x)):
         # The whole warp must run it together, so it is not offered to the compiler as pure.
         sums = tl.inline_asm_elementwise(
