@@ -10,6 +10,7 @@ from ..cache import CACHE_WIDTHS, AttentionShape, KVCache, PagedBatch
 from ..latent import LatentAttention
 from .graph import KernelLauncher
 from .library import Argument, Codes
+from .pointwise import span_of
 
 _NO_NORMS = (None, None, 0.0, 0.0)
 
@@ -83,11 +84,8 @@ def latent_attention(
         *(tokens, heads, layer.expansion, layer.plain_dim, rows - layer.plain_dim, layer.interleaved),
         *(*_rotation_fields(rotation), *_cache_fields(cache, width - latent_dim, latent_dim)),
     )
-    # The rows, and whatever lies between them.
-    span = compressed.as_strided([(tokens - 1) * compressed.stride(0) + width], [1])
-    launcher(
-        "store_latents", *fields, span, compressed.stride(0), layer.norm.weight, float(layer.norm.eps), batch.slots
-    )
+    norm = layer.norm.weight, float(layer.norm.eps)
+    launcher("store_latents", *fields, span_of(compressed), compressed.stride(0), *norm, batch.slots)
     absorbed = launcher.empty((tokens, heads, width), torch.float32)
     launcher("absorb_queries", *fields, absorbed, queries)
     means = attend(launcher, absorbed, cache, batch, AttentionShape(heads, 0, layer.scale, None), None, latent_dim)

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..backend import Step
 from .library import Argument, Library, pack
 from .op_watcher import OpWatcher, ReplayError, storage_of
+from .pointwise import pointwise_calls
 
 # These only allocate, so there is nothing to repeat.
 _UNINITIALIZED = ("empty", "new_empty", "empty_like")
@@ -55,7 +56,8 @@ class CpuGraph(TorchFunctionMode):
     """A recorded step. Its kernels are replayed from C, on the same addresses.
 
     A PyTorch call between them is made again if it writes to a tensor or returns a new one, which is then copied to
-    the recorded address. Views need no replay. A call that cannot be repeated raises `ReplayError`.
+    the recorded address. The simplest such calls become kernels, and views need no replay. A call that cannot be
+    repeated raises `ReplayError`.
     """
 
     def __init__(self, library: Library) -> None:
@@ -104,13 +106,13 @@ class CpuGraph(TorchFunctionMode):
                 raise ReplayError(name, "it hands a tensor's values to Python, and a replay does not run that code")
             return result
         with self.watcher.call():
-            call = partial(function, *self._aliases(arguments), **self._aliases(options))
-            if not has_new_results:
-                self._entries.append(call)
-                return result
             result = tree_map_only(is_new, lambda each: self.empty(each.shape, each.dtype).copy_(each), result)
-            if name not in _UNINITIALIZED:
-                self._entries.append(partial(_copy_results, call, self._aliases(result)))
+            if kernel_calls := pointwise_calls(function, result, arguments, options):
+                for fields in kernel_calls:
+                    self.add_kernel("pointwise", fields)
+            elif name not in _UNINITIALIZED:
+                call = partial(function, *self._aliases(arguments), **self._aliases(options))
+                self._entries.append(partial(_copy_results, call, self._aliases(result)) if has_new_results else call)
         return result
 
     def _aliases(self, tree: Any) -> Any:

@@ -15,6 +15,7 @@ OPERATORS.impl("double", lambda x: (x.mul_(2), None)[1], "CPU")
 OPERATORS.define("double_and_sum(Tensor(a!) x) -> (Tensor(a!), Tensor)")
 OPERATORS.impl("double_and_sum", lambda x: (x.mul_(2), x.sum()), "CPU")
 
+EXACTLY = {"rtol": 0, "atol": 0}
 WRITES = {
     "method": lambda x, y: x.mul_(y),
     "inplace=True": lambda x, y: F.silu(x, inplace=True),
@@ -40,6 +41,25 @@ WRITES = {
     "custom operator": lambda x, y: torch.ops.replay_test.double(x),
     "custom operator with results": lambda x, y: torch.Tensor.add_(*torch.ops.replay_test.double_and_sum(x)),
     "accumulator": lambda x, y: x.copy_(torch.zeros(2, 8).add_(x).add_(y)),
+}
+# As the blocks make them, on x of [2, 3, 1100], y of that shape in float32, and z of [2, 1, 1].
+IN_C = {
+    "bias": lambda x, y, z: x.add_(y[0, 0]),
+    "scale": lambda x, y, z: x.mul_(z[0, 0]).mul_(0.3) * 2,
+    "output gate": lambda x, y, z: x[:, :2].mul_(y[:, ::2].sigmoid_()),
+    "shared expert": lambda x, y, z: x.addcmul_(y, z.sigmoid()),
+    "conversions": lambda x, y, z: y[..., 7:].contiguous().to(torch.float16).float(),
+    "copy": lambda x, y, z: x.copy_(z),
+    "segments": lambda x, y, z: torch.cat([x[0], y[1, :, :5], x[1, :, :0]], dim=1),
+    "padding": lambda x, y, z: F.pad(x, (8, 20)),
+}
+IN_PYTHON = {
+    "alpha": lambda x, y, z: x.add_(y, alpha=0.3),
+    "transposed": lambda x, y, z: x.mT.contiguous(),
+    "four axes": lambda x, y, z: x[None] * z,
+    "integers": lambda x, y, z: x.to(torch.int32),
+    "cropping": lambda x, y, z: F.pad(x, (-1, 2)),
+    "out=": lambda x, y, z: torch.cat([y[:1], y[1:]], out=x.float()),
 }
 REFUSED = {
     "unsqueeze_": lambda x, y: x.unsqueeze_(0),
@@ -81,6 +101,21 @@ def test_a_write_between_two_kernels_is_replayed(cpu_backend, write):
         result.zero_()
         replay()
         assert torch.equal(result, expected)
+
+
+@pytest.mark.parametrize("name", [*IN_C, *IN_PYTHON])
+def test_the_simplest_calls_are_replayed_from_c(cpu_backend, dtype, name):
+    torch.manual_seed(0)
+    call, results = (IN_C | IN_PYTHON)[name], []
+    tensors = torch.randn(2, 3, 1100).to(dtype), torch.randn(2, 3, 1100), torch.randn(2, 1, 1).to(dtype)
+    replay = cpu_backend.capture(lambda: results.append(call(*tensors)))
+    assert all(step.func is cpu_backend._launcher.library.functions.replay for step in replay.__self__._steps) == (
+        name in IN_C
+    )
+    expected = call(*(tensor.normal_().clone() for tensor in tensors))
+    replay()
+    # Only a sigmoid may round differently.
+    torch.testing.assert_close(results[0], expected, **{} if name in ("output gate", "shared expert") else EXACTLY)
 
 
 @pytest.mark.parametrize("action", REFUSED.values(), ids=REFUSED)

@@ -19,6 +19,7 @@
 #include "router.h"
 #include "row_major.h"
 #include "experts.h"
+#include "pointwise.h"
 #include "quantize.h"
 #include "quantize_grid.h"
 #include "all_reduce.h"
