@@ -1,5 +1,8 @@
 """The supported model families, by the `model_type` of their config.json."""
 
+import copyreg
+from collections.abc import Callable
+
 from .deepseek_v3 import DEEPSEEK_V3
 from .family import Family, Scales
 from .gemma2 import GEMMA2
@@ -53,3 +56,15 @@ FAMILIES = {
 }
 # Models that also read images, each with the type of its text part. A Mistral 3 may name another in its "text_config".
 TEXT_PARTS = {name.removesuffix("_text"): name for name in FAMILIES if name.endswith("_text")} | {"mistral3": "mistral"}
+
+
+def _named(model_type: str) -> Family:
+    return FAMILIES[model_type]
+
+
+def _by_name(family: Family) -> tuple[Callable[[str], Family], tuple[str]]:
+    return _named, (next(name for name, each in FAMILIES.items() if each is family),)
+
+
+# A family holds functions without names, so it goes to the workers by its own name.
+copyreg.pickle(Family, _by_name)

@@ -16,7 +16,16 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .validation import context_length, json_object, name_or_folder, number, parse_length, whole_number
+from .validation import (
+    context_length,
+    count_or_word,
+    json_object,
+    name_or_folder,
+    number,
+    parse_count_or_word,
+    parse_length,
+    whole_number,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -60,6 +69,20 @@ class PlainOptions:
         "GiB of each rank's weights to keep in host memory.",
         "N",
         check=lambda _, value: number("--cpu-offload-gb", value, 0),
+    )
+    cpu_experts: int | str | None = option(
+        None,
+        "Keep the experts of this many layers in RAM, and compute them there; auto leaves on the cards what fits.",
+        "auto|all|N",
+        check=partial(count_or_word, words=("auto", "all")),
+        parse=parse_count_or_word,
+    )
+    lora: str | None = option(None, "A LoRA adapter: a PEFT folder or a Hub name.", "ADAPTER", check=name_or_folder)
+    draft: str = option(
+        "auto",
+        "What proposes tokens for the model to check: the text so far, its own prediction head, or a small model.",
+        "auto|lookup|mtp|MODEL|none",
+        check=name_or_folder,
     )
     max_model_len: int | None = option(
         None,

@@ -75,3 +75,13 @@ def json_object(name: str, value: object) -> dict[str, Any]:
         if isinstance(value, Mapping):
             return dict(json.loads(json.dumps(dict(value), allow_nan=False)))
     refuse(name, value, 'a JSON object, such as {"key": 1}')
+
+
+def count_or_word(name: str, value: object, words: tuple[str, ...]) -> int | str:
+    if isinstance(value, str) and value not in words:
+        refuse(name, value, f"{', '.join(words)} or a whole number")
+    return value if isinstance(value, str) else whole_number(name, value, 0)
+
+
+def parse_count_or_word(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
