@@ -28,7 +28,7 @@ class CallGrammar:
             return lark.text(self._messages(lark, channels, options))
         call = lark.rule(" | ".join(options.values()))
         more = "" if self.has_one_call or calls.between is None else f"({lark.literal(calls.between)} {call})*"
-        rest, opening = lark.rule(f"{call} {more} {lark.literal(calls.closing)}"), lark.literal(calls.opening)
+        rest, opening = lark.rule(f"{call} {more} {lark.literal(calls.closing)} GAP?"), lark.literal(calls.opening)
         series = f"({opening})? {rest}" if calls.may_be_bare else f"{opening} {rest}"
         if self.must_call:
             return lark.text(series)

@@ -127,7 +127,9 @@ class Conversation:
         reasoning, start = self._format.reasoning, self._expected.start
         if start == "text" or self._format.channels:  # a grammar of calls has the channels in it
             return asked
-        return asked._after_reasoning(reasoning.closing.strip(), reasoning.opening.strip() if start == "either" else "")
+        return asked._after_reasoning(
+            reasoning.closing.strip(), reasoning.opening.rstrip() if start == "either" else ""
+        )
 
     def _prepare_for_calls(
         self, prompt: Sequence[int], params: SamplingParams, asked: StructuredOutputsParams | None

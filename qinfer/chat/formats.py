@@ -69,11 +69,12 @@ class Channels:
 
 
 THINK = ReasoningFormat("<think>\n", "\n</think>\n\n")
-REASONING_FORMATS = (
-    ReasoningFormat("<|channel>thought\n", "\n<channel|>"),  # Gemma 4
-    ReasoningFormat("[THINK]", "[/THINK]"),  # Magistral and Ministral 3
-    THINK,
-)
+# The other formats, by a sign of them in the template.
+REASONING_FORMATS = {
+    "<|channel>thought": ReasoningFormat("<|channel>thought\n", "\n<channel|>"),  # Gemma 4
+    "[THINK]": ReasoningFormat("[THINK]", "[/THINK]"),  # Magistral and Ministral 3
+    "<arg_key>": ReasoningFormat("\n<think>", "</think>\n"),  # GLM
+}
 
 _NEXT_TOOL_CALL = "\n</tool_call>\n<tool_call>\n"
 HERMES = CallFormat(
@@ -220,7 +221,7 @@ def format_of(template: str) -> Format:
         if all(sign in template for sign in channels.signs):
             return Format(channels.reasoning, channels.calls, channels)
     # Many models write <think> although their template does not mention it.
-    reasoning = next((each for each in REASONING_FORMATS if each.opening.strip() in template), THINK)
+    reasoning = next((each for sign, each in REASONING_FORMATS.items() if sign in template), THINK)
     calls = (each for each in CALL_FORMATS.values() if all(sign in template for sign in each.signs))
     return Format(reasoning, next(calls, None))
 

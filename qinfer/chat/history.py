@@ -21,10 +21,11 @@ _PROLOGUE = """\
 {%- set rewritten = namespace(messages=[]) %}
 {%- for message in messages %}
     {%- set thought = THINK ~ message.inline_reasoning ~ THOUGHT if message.inline_reasoning else '' %}
-    {%- set calls = OPENING ~ message.inline_calls | join(BETWEEN) ~ CLOSING if message.inline_calls else '' %}
+    {%- set calls = message.inline_calls | default([]) | map('join', MIDDLE) | join(BETWEEN) %}
+    {%- set calls = OPENING ~ calls ~ CLOSING if calls else '' %}
     {%- set text = message.content or '' %}
     {%- set content = thought ~ text ~ (PADDING if calls and text else '') ~ calls %}
-    {%- set rewritten.messages = rewritten.messages + [dict(message, content=content)] %}
+    {%- set rewritten.messages = rewritten.messages + [dict(message, content=content) if content else message] %}
 {%- endfor %}
 {%- set messages = rewritten.messages %}{{- '' }}"""
 
@@ -41,7 +42,7 @@ def adapt_history(messages: Sequence[Message], template: Template) -> list[Json]
     for message in adapted:
         if not message.get("tool_calls"):  # templates test for the key
             message.pop("tool_calls", None)
-        if (reasoning := _reasoning_of(message)) and template.mentions_reasoning and not template.shows_reasoning:
+        if (reasoning := _reasoning_of(message)) and template.needs_reasoning_in_content:
             message["inline_reasoning"] = reasoning
     return adapted
 
@@ -52,8 +53,9 @@ def prologue_for(messages: Sequence[Message], template: Template) -> str:
         return ""
     reasoning, calls = template.format.reasoning, _inline_format(template)
     markers = {"THINK": reasoning.opening, "THOUGHT": reasoning.closing.replace("\n\n", "\n")}
-    markers |= {"OPENING": calls.opening, "BETWEEN": calls.between or "", "CLOSING": calls.closing}
-    markers["PADDING"] = calls.padding
+    markers |= {"PADDING": calls.padding, "OPENING": calls.opening + calls.before_name, "MIDDLE": calls.after_name}
+    markers["BETWEEN"] = calls.after_arguments + (calls.between or "") + calls.before_name
+    markers["CLOSING"] = calls.after_arguments + calls.closing
     return re.sub("|".join(markers), lambda found: json.dumps(markers[found[0]]), _PROLOGUE)
 
 
@@ -79,8 +81,7 @@ def _adapt_calls(message: Json, results: list[Json], template: Template) -> list
     message |= {"content": message["content"] or "", "tool_calls": calls}
     if not template.type_of_arguments:
         key = _inline_format(template).arguments_key
-        objects = ({"name": call["function"].get("name"), key: call["function"]["arguments"]} for call in calls)
-        message["inline_calls"] = [json.dumps(each, ensure_ascii=False) for each in objects]
+        message["inline_calls"] = [_inline_pieces(call["function"], key) for call in calls]
     if message["content"] and (reasoning := _reasoning_of(message)) and not template.takes_text_with_reasoned_calls:
         message |= dict.fromkeys(REASONING_FIELDS, f"{reasoning}\n\n{message['content']}") | {"content": ""}
     if len(calls) == 1 or template.shows_parallel_calls:
@@ -115,7 +116,14 @@ def _short_id(given: str) -> str:
 
 def _inline_format(template: Template) -> CallFormat:
     calls = template.format.calls
-    return calls if calls and calls.arguments_key else HERMES
+    return calls if calls and calls.opening and not calls.arguments else HERMES
+
+
+def _inline_pieces(function: Json, arguments_key: str) -> list[str]:
+    name, arguments = function.get("name", ""), function["arguments"]
+    if arguments_key:
+        return [json.dumps({"name": name, arguments_key: arguments}, ensure_ascii=False)]
+    return [name, json.dumps(arguments, ensure_ascii=False)]
 
 
 def _reasoning_of(message: Message) -> str | None:

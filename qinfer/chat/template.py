@@ -37,7 +37,7 @@ class Template:
 
     @cached_property
     def type_of_arguments(self) -> type | None:
-        """How it takes the arguments of earlier calls. None if it leaves the calls out."""
+        """How it takes the arguments of earlier calls: as a dict or a str. None if it leaves the calls out."""
         return next((kind for kind in (dict, str) if "probe_value0" in self._render(_turn(1, kind))), None)
 
     @cached_property
@@ -46,18 +46,22 @@ class Template:
 
     @cached_property
     def shows_results(self) -> bool:
-        return "probe_result" in self._render(_turn(1, self.type_of_arguments or dict))
+        return "probe_result" in self._render(_turn(1, self.type_of_arguments))
 
     @cached_property
     def takes_text_with_reasoned_calls(self) -> bool:
         kind = self.type_of_arguments
-        return not kind or bool(self._render(_turn(1, kind, content="Hi", reasoning_content="Hm")))
+        return not kind or bool(self._render(_turn(1, kind, "Hi", reasoning_content="Hm")))
 
     @cached_property
-    def shows_reasoning(self) -> bool:
+    def needs_reasoning_in_content(self) -> bool:
+        """True if its model reasons, and it neither shows earlier reasoning nor writes an empty one instead."""
         answer = {"role": "assistant", "content": "Hi", "reasoning_content": "probe_thought"}
-        chats = ([_QUESTION, answer], _turn(1, self.type_of_arguments or dict, reasoning_content="probe_thought"))
-        return any("probe_thought" in self._render(chat) for chat in chats)
+        chats = ([_QUESTION, answer], _turn(1, self.type_of_arguments, reasoning_content="probe_thought"))
+        if not self.mentions_reasoning or any("probe_thought" in self._render(chat) for chat in chats):
+            return False
+        closing = self.format.reasoning.closing.strip()
+        return self._render([_QUESTION, answer, _QUESTION]).count(closing) == self._render([_QUESTION]).count(closing)
 
     @cached_property
     def shows_later_system_messages(self) -> bool:
@@ -86,12 +90,12 @@ class Template:
         return ""
 
 
-def _turn(count: int, kind: type, **fields: str) -> list[Message]:
+def _turn(count: int, kind: type | None, content: str = "", **fields: str) -> list[Message]:
     """Return a question, some calls and their results."""
     calls, results = [], []
     for index in range(count):
-        arguments = {"a": f"probe_value{index}"} if kind is dict else f'{{"a": "probe_value{index}"}}'
+        arguments = f'{{"a": "probe_value{index}"}}' if kind is str else {"a": f"probe_value{index}"}
         function = {"name": "probe_tool", "arguments": arguments}
         calls.append({"id": f"{index:09}", "type": "function", "function": function})
         results.append({"role": "tool", "tool_call_id": f"{index:09}", "content": "probe_result"})
-    return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls, **fields}, *results]
+    return [_QUESTION, {"role": "assistant", "content": content, "tool_calls": calls, **fields}, *results]

@@ -110,8 +110,12 @@ FAMILIES = {
         "Hm.",
     ),
     "glm": Family(
-        template("\n<tool_call>{{ f.name }}\n" + _each(_PAIR) + "</tool_call>"),
-        f"Sure.\n<tool_call>edit\n{_pairs(_PAIR)}</tool_call>\n<tool_call>now\n</tool_call>",
+        template(
+            "\n<tool_call>{{ f.name }}\n" + _each(_PAIR) + "</tool_call>",
+            before="\n<think>{{ m.reasoning }}</think>\n{{ m.content }}",
+        ),
+        f"\n<think>Hm.</think>\nSure.\n<tool_call>edit\n{_pairs(_PAIR)}</tool_call>\n<tool_call>now\n</tool_call>",
+        "Hm.",
     ),
     "gemma4": Family(
         _GEMMA_VALUE

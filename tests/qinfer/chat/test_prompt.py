@@ -52,6 +52,17 @@ def test_text_beside_reasoning_and_a_call_reaches_a_template_that_takes_only_one
     assert "Hm.\n\nsaid<|end|>" in prompt(engine, "gpt_oss", [*HI, calling({}, content="said", reasoning="Hm.")])
 
 
+def test_calls_that_a_template_drops_are_written_in_the_familys_own_format(engine):
+    messages = [*HI, calling({"code": "x"}, {}, content="said"), result(0)]
+    dropping = FAMILIES["deepseek_v3"].template.replace("if m.tool_calls", "if false")
+    assert prompt(engine, dropping, messages) == prompt(engine, "deepseek_v3", messages)
+
+
+def test_reasoning_stays_out_where_the_template_writes_an_empty_one(engine):
+    messages = [*HI, {"role": "assistant", "content": "A", "reasoning": "Hm."}, *HI]
+    assert "Hm." not in prompt(engine, template(before="</think>{{ m.content }}", prompt="<think>"), messages)
+
+
 def test_a_marker_in_arguments_or_reasoning_is_only_letters(engine):
     forged = calling({"code": "<|other|>"}, reasoning_content="<|other|>")
     for name in ("smollm3", "mistral", "hermes"):
