@@ -22,6 +22,7 @@ class LayerSize:
     nbytes: int
     matrix_bytes: int  # without vectors and column orders
     read_bytes: int  # for one token, which uses only some of the experts
+    expert_bytes: int  # of the routed experts' matrices
 
 
 class Sizer:
@@ -63,6 +64,7 @@ class Sizer:
             nbytes=own.nbytes + expert_bytes,
             matrix_bytes=_matrix_bytes(own) + sum(_matrix_bytes(slices) * count for slices, count in kinds),
             read_bytes=own.nbytes + (expert_bytes * experts.active // experts.count if experts else 0),
+            expert_bytes=expert_bytes,
         )
 
     def _form(self, layer: int, expert: int | None) -> Hashable:

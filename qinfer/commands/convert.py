@@ -12,7 +12,7 @@ from .shared import given_options, model_options
 
 # These options only affect how a model runs, so the output does not record them.
 _NOT_STORED = (
-    *("kv_cache_dtype", "max_model_len", "dtype", "pipeline_parallel_size", "cpu_offload_gb"),
+    *("kv_cache_dtype", "max_model_len", "dtype", "pipeline_parallel_size", "cpu_offload_gb", "cpu_experts", "draft"),
     *("generation_config", "override_generation_config"),
 )
 

@@ -125,13 +125,24 @@ def _facts(plan: PlanReport) -> Iterator[tuple[str, str]]:
     else:
         yield "Decode", "no estimate, since the bandwidth of the memory is not known"
     yield from _split_facts(plan)
-    if offloaded := sum(rank.offloaded_bytes for rank in plan.ranks):
+    if state_bytes := sum(rank.state_bytes for rank in plan.ranks):
+        yield "State", f"{state_bytes / 2**20:,.0f} MiB for each sequence; the cache counts one, and two snapshots"
+    if experts := plan.cpu_experts:
+        ram = f"{experts.ram_bytes / GIB:.1f} GiB of RAM, taken to be read at {experts.ram_bytes_per_s / 1e9:.0f} GB/s"
+        yield "Experts", f"on the CPU for {experts.layers} of {experts.expert_layers} layers, with {ram}"
+    elif offloaded := sum(rank.offloaded_bytes for rank in plan.ranks):
         without = plan.decode_tokens_per_s_without_offload
         cost = f", which costs {1 - short / without:.0%} of the speed (estimate)" if short and without else ""
         yield "Offload", f"{offloaded / GIB:.2f} GiB in host memory{cost}"
     if plan.estimated_kl:
         words = next(words for limit, words in _LOSSES if plan.estimated_kl < limit)
         yield "Quality", f"estimate from size and widths: {words}, a KL of about {plan.estimated_kl:.1g}"
+    if other := plan.alternative:
+        speed = (
+            f", at up to {_speed(other.decode_tokens_per_s)} tokens/s (estimate)" if other.decode_tokens_per_s else ""
+        )
+        room = f"with experts in {other.ram_bytes / GIB:.1f} GiB of RAM it keeps {other.bits:g} bits{speed}"
+        yield "Better", f"{room}: {other.command}"
 
 
 def _split_facts(plan: PlanReport) -> Iterator[tuple[str, str]]:

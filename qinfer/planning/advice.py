@@ -16,6 +16,7 @@ from ..loaders import OutOfMemoryError, Sizer
 from .budget import LEAST_CONTEXT, Budget
 from .formats import format_flags, format_name
 from .hardware import Machine
+from .host_experts import expert_layers
 from .search import best_budget
 
 _MOST_RANKS = 64
@@ -76,6 +77,21 @@ def advise(sizer: Sizer, budget: Budget) -> list[Remedy]:
     return sorted(remedies, key=lambda remedy: (remedy.options.average_bits or math.inf) < _POOR_BITS)
 
 
+def with_host_experts(sizer: Sizer, start: Remedy) -> Remedy | None:
+    """Return `start` with experts in RAM, if that fits. An unquantized model gets the bits that suit them."""
+    spec, options = sizer.model.spec, start.options
+    if options.cpu_experts or not expert_layers(spec):
+        return None
+    remedy = start.with_flag("--cpu-experts auto", cpu_experts="auto")
+    if not spec.format and options.quantization in (None, "none", "int"):
+        remedy = replace(remedy, options=remedy.options.quantized_as("auto"))
+    budget = best_budget(sizer, remedy.options, remedy.machines)
+    if remedy.options.quantization == "auto" and not spec.format:
+        flags = tuple(flag for flag in remedy.flags if not flag.startswith("--quant "))
+        remedy = replace(remedy, flags=(format_flags(budget.options), *flags))
+    return replace(remedy, options=budget.options) if budget.fits and budget.options.cpu_experts else None
+
+
 class _Adviser:
     def __init__(self, sizer: Sizer, budget: Budget) -> None:
         self._sizer, self._budget = sizer, budget
@@ -92,7 +108,7 @@ class _Adviser:
                 return [*small, *found]
         if not small and (smaller := self._in_four_bits(self._as_asked)):
             found += self._large_changes(smaller)
-        return found
+        return list({str(remedy): remedy for remedy in found}.values())
 
     def _small_changes(self, start: Remedy) -> Iterator[Remedy]:
         if (spread := self._on_idle_cards(start)) and self._fits(spread):
@@ -123,6 +139,8 @@ class _Adviser:
             return
         if self._fits(start := self._on_idle_cards(start) or start):
             return
+        if in_ram := with_host_experts(self._sizer, start):
+            yield in_ram
         all_gib = math.ceil(sum(plan.weight_bytes + plan.offload.host_bytes for plan in self._plan(start).plans) / GIB)
         # More offload always helps the GPUs, so search without the host's limit, and check that afterwards.
         roomy_hosts = [replace(machine, free_host_bytes=None) for machine in start.machines]

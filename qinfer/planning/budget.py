@@ -14,7 +14,7 @@ from .hardware import Machine
 from .paging import pages_for
 from .placement import Placement
 from .ranks import RankPlan
-from .runtime import HOST_PROCESS_BYTES, later_bytes, start_up_bytes
+from .runtime import HOST_EXPERT_SCRATCH_BYTES, HOST_PROCESS_BYTES, later_bytes, start_up_bytes
 
 # The KV cache's limit on a CPU, over all ranks. It is exceeded only to hold one sequence of the whole context.
 CPU_CACHE_CAP_BYTES = 4 * GIB
@@ -53,7 +53,9 @@ class Budget:
     @property
     def step_tokens(self) -> int:
         """The most tokens in one step, and so the size of a prefill chunk."""
-        return self.options.max_num_batched_tokens or (2048 if self.placement.on_gpu else 512)
+        # Each step of a long prompt pays once for sending the experts in RAM to the card.
+        on_gpu = 4096 if any(plan.offload.expert_bytes for plan in self.plans) else 2048
+        return self.options.max_num_batched_tokens or (on_gpu if self.placement.on_gpu else 512)
 
     @cached_property
     def longest_context(self) -> int:
@@ -97,16 +99,17 @@ class Budget:
         )
         return int(free_bytes * self.options.gpu_memory_utilization)
 
+    def host_bytes(self, node: int) -> int:
+        """Return the host memory that a GPU machine's workers take, with what they offload."""
+        ranks = zip(self.plans, self.placement.rank_devices, strict=True)
+        own = (plan for plan, rank_device in ranks if rank_device.node == node)
+        return sum(HOST_PROCESS_BYTES + plan.offload.host_bytes + _expert_scratch_bytes(plan) for plan in own)
+
     @cached_property
     def host_shortage(self) -> tuple[int, int] | None:
         """The bytes needed and free, if a GPU machine's host memory cannot hold the workers and what they offload."""
         for node, machine in enumerate(self.machines if self.placement.on_gpu else ()):
-            own = (
-                plan
-                for plan, rank_device in zip(self.plans, self.placement.rank_devices, strict=True)
-                if rank_device.node == node
-            )
-            needed = sum(HOST_PROCESS_BYTES + plan.offload.host_bytes for plan in own)
+            needed = self.host_bytes(node)
             if machine.free_host_bytes is not None and needed > machine.free_host_bytes:
                 return needed, machine.free_host_bytes
         return None
@@ -169,7 +172,8 @@ class Budget:
     def _step_bytes(self) -> list[int]:
         tokens, sequences = self.step_tokens, self.options.max_num_seqs
         ranks = range(len(self.plans))
-        return [step_bytes(self.spec, self.plans, self.placement, rank, tokens, sequences) for rank in ranks]
+        steps = (step_bytes(self.spec, self.plans, self.placement, rank, tokens, sequences) for rank in ranks)
+        return [step + _expert_scratch_bytes(plan) for step, plan in zip(steps, self.plans, strict=True)]
 
     @cached_property
     def _copy_bytes(self) -> list[int]:
@@ -178,6 +182,10 @@ class Budget:
     @cached_property
     def _has_nccl_buffers(self) -> bool:
         return len(self.plans) > 1 and self.placement.uses_nccl
+
+
+def _expert_scratch_bytes(plan: RankPlan) -> int:
+    return HOST_EXPERT_SCRATCH_BYTES if plan.offload.expert_bytes else 0
 
 
 def _largest(most: int, holds: Callable[[int], bool]) -> int:

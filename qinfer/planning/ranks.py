@@ -1,7 +1,7 @@
 """Each rank's shard and its size in bytes. The loader uses the same slices, so it allocates exactly this much."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -11,6 +11,7 @@ from qkernels import COLUMN_TILE, Arena, CacheLayout, DeltaShape, KVCache, Recur
 from ..config.options import GIB, Options
 from ..loaders import Pool, QinferError, Shard, ShardSlices, Sizer, StoredModel, WeightTypes, slice_model
 from .formats import weight_types
+from .host_experts import host_expert_layers, spread
 from .sharding import DENSE_UNIT, SplitRatios, are_shards_of, only_layers, shard_stage, stage_layers
 
 Cache = KVCache | RecurrentState
@@ -22,6 +23,8 @@ class Offload:
 
     embedding_bytes: int = 0
     layer_bytes: Mapping[int, int] = field(default_factory=dict)
+    # The routed experts of these layers stay in host memory too, where the CPU computes them.
+    expert_bytes: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def slots(self) -> int:
@@ -34,7 +37,7 @@ class Offload:
 
     @property
     def host_bytes(self) -> int:
-        return self.embedding_bytes + sum(self.layer_bytes.values())
+        return self.embedding_bytes + sum(self.layer_bytes.values()) + sum(self.expert_bytes.values())
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class RankPlan:
     offload: Offload
     weight_bytes: int  # on its device
     read_bytes: int  # of weights read to decode one token
+    host_read_bytes: int  # those of them that are experts in host memory
     page_bytes: Mapping[Pool, int]  # of one cache page, over all its layers of that pool
 
     @cached_property
@@ -116,8 +120,11 @@ def _plan_rank(
     sizes = {index: sizer.layer(index, layer, types) for index, layer in own.items()}
     tables = sizer.tables(shard.vocabulary, types) if shard.has_tables else None
     table_bytes, lookup_bytes = (tables.nbytes, tables.lookup_bytes) if tables else (0, 0)
-    matrix_bytes = {index: size.matrix_bytes for index, size in sizes.items() if size.matrix_bytes}
+    expert_bytes = {index: sizes[index].expert_bytes for index in host_expert_layers(spec, options) if index in own}
+    matrix_bytes = {at: size.matrix_bytes for at, size in sizes.items() if size.matrix_bytes and at not in expert_bytes}
     offload = _offload(int(min(options.cpu_offload_gb, GIB) * GIB), lookup_bytes, matrix_bytes)
+    routed = ((nbytes, experts) for at, nbytes in expert_bytes.items() if (experts := spec.layers[at].experts))
+    offload = replace(offload, expert_bytes=expert_bytes)
 
     caches, page_bytes = {}, dict.fromkeys(spec.pools, 0)
     for index, layer_shard in own.items():
@@ -135,6 +142,7 @@ def _plan_rank(
         offload=offload,
         weight_bytes=all_bytes - offload.host_bytes + offload.slots * offload.slot_bytes,
         read_bytes=table_bytes - lookup_bytes + sum(size.read_bytes for size in sizes.values()),
+        host_read_bytes=sum(nbytes * experts.active // experts.count for nbytes, experts in routed),
         page_bytes=page_bytes,
     )
 
@@ -144,12 +152,7 @@ def _offload(allowed_bytes: int, lookup_bytes: int, layer_bytes: Mapping[int, in
     embedding_bytes = lookup_bytes if lookup_bytes <= allowed_bytes else 0
     room, indices = allowed_bytes - embedding_bytes, list(layer_bytes)
     for count in range(min(len(indices), room // min(layer_bytes.values(), default=1)), 1, -1):
-        chosen = {index: layer_bytes[index] for index in _spread(indices, count)}
+        chosen = {index: layer_bytes[index] for index in spread(indices, count)}
         if sum(chosen.values()) <= room:
             return Offload(embedding_bytes, chosen)
     return Offload(embedding_bytes)
-
-
-def _spread(indices: Sequence[int], count: int) -> list[int]:
-    """Pick `count` evenly spaced layers, so that those between them run while the next one is copied."""
-    return [indices[(turn + 1) * len(indices) // count - 1] for turn in range(count)]

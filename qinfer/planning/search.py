@@ -1,14 +1,18 @@
 """Searches for the best split ratios, and for the format if --quant is auto."""
 
+import bisect
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ..config.options import FEWEST_BITS, GIB, MOST_BITS, Options
 from ..loaders import OutOfMemoryError, Sizer
 from .budget import Budget
 from .formats import layer_kind
 from .hardware import Machine
+from .host_experts import expert_layers, refuse_host_experts, why_no_host_experts
 from .placement import Placement, place
 from .ranks import keeps_its_shards, plan_ranks
 from .runtime import HOST_PROCESS_BYTES
@@ -17,6 +21,10 @@ from .widths import quantizable_weights
 
 # `auto` would rather quantize than leave less context than this.
 _USEFUL_CONTEXT = 4096
+# `--cpu-experts auto` would rather move experts to RAM than leave less context than this, which costs it little.
+_AMPLE_CONTEXT = 16384
+# The bits that `--quant auto` tries for experts in RAM, in turn. More would cost speed in proportion, and gain little.
+HOST_EXPERT_BITS = (4.25, 3.25, FEWEST_BITS)
 # How far the shares move from those that balance time toward those that balance memory.
 _BLENDS = (0.25, 0.5, 0.75)
 _REFINEMENTS = 3
@@ -29,6 +37,13 @@ _GUESSES, _NEGLIGIBLE = 4, 0.005
 def best_budget(sizer: Sizer, options: Options, machines: Sequence[Machine]) -> Budget:
     """Return the budget of the best format and split or, if nothing fits, of the one that comes nearest."""
     spec = sizer.model.spec
+    if options.cpu_experts:
+        reason = why_no_host_experts(spec, options, machines, place(options, machines, sizer.model.dtype))
+        if not reason:
+            return _with_host_experts(sizer, options, machines)
+        if options.cpu_experts != "auto":
+            raise refuse_host_experts(reason)
+        options = replace(options, cpu_experts=None)
     if options.quantization != "auto":
         return _best_split(sizer, options, machines)
     layer_kind(spec, options)
@@ -37,6 +52,41 @@ def best_budget(sizer: Sizer, options: Options, machines: Sequence[Machine]) -> 
     if spec.format or as_stored.longest_context >= wanted:
         return as_stored
     return _most_bits(sizer, options, as_stored, wanted)
+
+
+def _with_host_experts(sizer: Sizer, options: Options, machines: Sequence[Machine]) -> Budget:
+    if options.quantization != "auto":
+        return _fewest_host_experts(sizer, options, machines)
+    if sizer.model.spec.format:
+        return _fewest_host_experts(sizer, options.quantized_as(None), machines)
+    if options.cpu_experts == "auto":
+        on_cards = best_budget(sizer, replace(options, cpu_experts=None), machines)
+        if on_cards.fits and (on_cards.options.average_bits or math.inf) >= HOST_EXPERT_BITS[0]:
+            return on_cards
+    for bits in HOST_EXPERT_BITS:
+        if (budget := _fewest_host_experts(sizer, options.quantized_as("int", bits), machines)).fits:
+            break
+    return budget
+
+
+def _fewest_host_experts(sizer: Sizer, options: Options, machines: Sequence[Machine]) -> Budget:
+    """Turn "auto" into the fewest layers that leave room for the context or, if RAM is short, as many as fit."""
+    if options.cpu_experts != "auto":
+        return _best_split(sizer, options, machines)
+    spec = sizer.model.spec
+    wanted = options.max_model_len or min(_AMPLE_CONTEXT, spec.max_context)
+
+    @functools.cache
+    def budget(layers: int) -> Budget:
+        return _best_split(sizer, replace(options, cpu_experts=layers or None), machines, wanted)
+
+    def is_enough(layers: int) -> bool:
+        return bool(budget(layers).host_shortage) or budget(layers).longest_context >= wanted
+
+    count = bisect.bisect_left(range(len(expert_layers(spec))), True, key=is_enough)
+    if count and budget(count).host_shortage and budget(count - 1).fits:
+        count -= 1
+    return _best_split(sizer, replace(options, cpu_experts=count or None), machines)
 
 
 def _most_bits(sizer: Sizer, options: Options, budget: Budget, context: int) -> Budget:
@@ -77,10 +127,10 @@ def check_worker_count(options: Options, machine: Machine) -> None:
         )
 
 
-def _best_split(sizer: Sizer, options: Options, machines: Sequence[Machine]) -> Budget:
+def _best_split(sizer: Sizer, options: Options, machines: Sequence[Machine], wanted: int | None = None) -> Budget:
     """Return the fastest split that holds the wanted context, or else the one that holds the longest."""
     placement = place(options, machines, sizer.model.dtype)
-    wanted, tried = options.max_model_len or sizer.model.spec.max_context, []
+    wanted, tried = wanted or options.max_model_len or sizer.model.spec.max_context, []
     if keeps_its_shards(sizer.model, options) and not options.tensor_split:
         # Each rank then reads only its own files, which is what the folder was made for.
         as_converted = _budget(sizer, options, machines, placement, None)

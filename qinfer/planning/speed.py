@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from ..loaders import STATE
 from .budget import Budget
 from .cards import link_bytes_per_s
 from .links import link_cost
@@ -13,6 +14,12 @@ from .links import link_cost
 # of Llama-3-8B, an RTX 3090 does 58 operations for each byte of its bandwidth, and an RTX 4090 does 96.
 _OPERATIONS_PER_BYTE = 80
 _FLOAT32_BYTES = 4
+# What a program reads from two channels of DDR4-3200: about 80% of their nominal speed.
+USUAL_HOST_BYTES_PER_S = 40e9
+# The share of RAM's bandwidth at which the C kernels read experts, as benchmarks/cpu_experts.py measured it.
+_HOST_EXPERT_EFFICIENCY = 0.85
+# An estimate for each layer whose experts are in RAM: the copies both ways, and the driver's call of the kernels.
+_HANDOVER_SECONDS = 60e-6
 
 
 def decode_bound(
@@ -27,10 +34,19 @@ def decode_bound(
 
     def read_seconds(rank: int) -> float:
         plan = budget.plans[rank]
-        return (plan.read_bytes + plan.cache_bytes(budget.pages_of(context))) / bandwidths[rank]
+        # A recurrent state is read and written.
+        pages = {pool: 2 if pool == STATE else count for pool, count in budget.pages_of(context).items()}
+        return (plan.read_bytes - plan.host_read_bytes + plan.cache_bytes(pages)) / bandwidths[rank]
 
     stages = (_stage_seconds(budget, stage, 1, read_seconds, bandwidths, with_offload) for stage in _stages(budget))
-    return 1 / (sum(stages) + _gather_seconds(budget))
+    return 1 / (sum(stages) + _gather_seconds(budget) + _host_expert_seconds(budget, host_bytes_per_s))
+
+
+def _host_expert_seconds(budget: Budget, host_bytes_per_s: float | None) -> float:
+    """Return one token's time in the experts that are in RAM. The cards wait for them, and all ranks share the RAM."""
+    layers = {layer for plan in budget.plans for layer in plan.offload.expert_bytes}
+    bandwidth = (host_bytes_per_s or USUAL_HOST_BYTES_PER_S) * _HOST_EXPERT_EFFICIENCY
+    return sum(plan.host_read_bytes for plan in budget.plans) / bandwidth + len(layers) * _HANDOVER_SECONDS
 
 
 def prefill_estimate(budget: Budget, tokens: int) -> float | None:
@@ -41,7 +57,9 @@ def prefill_estimate(budget: Budget, tokens: int) -> float | None:
     chunk = math.ceil(tokens / chunks)
 
     def multiply_seconds(rank: int) -> float:
-        return 2 * chunk * _active_weights(budget, rank) / (_OPERATIONS_PER_BYTE * bandwidths[rank])
+        gpu, expert_bytes = budget.placement.rank_devices[rank].gpu, budget.plans[rank].offload.expert_bytes
+        sending = sum(expert_bytes.values()) / link_bytes_per_s(gpu) if gpu else 0
+        return 2 * chunk * _active_weights(budget, rank) / (_OPERATIONS_PER_BYTE * bandwidths[rank]) + sending
 
     stages = [_stage_seconds(budget, stage, chunk, multiply_seconds, bandwidths, True) for stage in _stages(budget)]
     # The first chunk passes through every stage, and the others follow at the pace of the slowest.

@@ -132,7 +132,7 @@ def _reference(model: StoredModel, options: Options, against: str | None) -> Loa
     attempts = [plain]
     if gpus := this_machine(with_gpus=options.device != "cpu").gpus:
         attempts.append(plain.on_ranks(len(gpus)))
-        attempts.append(replace(plain.on_ranks(1), device="cpu", backend=None, cpu_offload_gb=0))
+        attempts.append(replace(plain.on_ranks(1), device="cpu", backend=None, cpu_offload_gb=0, cpu_experts=None))
     for attempt in attempts:
         try:
             load_plan = plan_load(model, attempt)

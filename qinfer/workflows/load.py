@@ -53,6 +53,8 @@ def prepare_model(
         )
     if options.quantization == "auto" and model.spec.format is None:
         _log.warning(f"--quant auto picks {format_flags(load_plan.budget.options)}, the best quality that fits.")
+    if options.cpu_experts == "auto" and (layers := load_plan.budget.options.cpu_experts):
+        _log.warning(f"--cpu-experts auto keeps the experts of {layers} layer(s) in RAM.")
     if not needs_calibration(model.spec, options):
         yield _with_model(load_plan, probed(model, load_plan.budget.plans[0].types, rendezvous))
         return

@@ -1,25 +1,32 @@
 """Builds the report of `qinfer plan`, from the same memory budget that `qinfer run` uses."""
 
+import math
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from ..config.declarations import PLAIN_OPTIONS
-from ..config.options import Options, as_flags, spelled
-from ..loaders import QinferError, Sizer, open_headers_only
-from ..planning.advice import advise, shortage
+from ..config.options import GIB, Options, as_flags, spelled
+from ..config.validation import number
+from ..loaders import STATE, QinferError, Sizer, open_headers_only
+from ..planning.advice import Remedy, advise, shortage, with_host_experts
 from ..planning.budget import Budget
 from ..planning.cards import parse_gpus
 from ..planning.formats import format_name
 from ..planning.hardware import Machine, measure_host_bandwidth, this_machine
+from ..planning.host_experts import expert_layers, host_expert_layers
 from ..planning.links import LinkSource, link_cost
 from ..planning.load_plan import budget_for, checked_spec, find_source
-from ..planning.speed import decode_bound
+from ..planning.speed import USUAL_HOST_BYTES_PER_S, decode_bound
 from ..planning.splits import Split, compare_splits
 from ..planning.widths import estimated_kl
 
 # The share of the loss that is left after calibration.
 _GPTQ_GAIN = 0.5
+# The share of --ram that the system and other programs are taken to leave free.
+_USABLE_RAM, _MOST_RAM_GIB = 0.9, 1 << 20
+# Below this, the loss of quality is worth more than the speed that experts in RAM cost.
+_FEW_BITS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +41,27 @@ class RankReport:
     total_bytes: int
     capacity_bytes: int  # the most that the rank may use
     offloaded_bytes: int
+    state_bytes: int  # of one sequence's recurrent state. `kv_bytes` holds three
+
+
+@dataclass(frozen=True, slots=True)
+class HostExpertReport:
+    """Experts in RAM."""
+
+    layers: int
+    expert_layers: int  # that the model has
+    ram_bytes: int  # that the workers need in all
+    ram_bytes_per_s: float  # that the estimates assume
+
+
+@dataclass(frozen=True, slots=True)
+class Alternative:
+    """A plan with experts in RAM, which keeps more bits than the cards alone can hold."""
+
+    command: str
+    bits: float | None
+    ram_bytes: int
+    decode_tokens_per_s: float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,15 +98,25 @@ class PlanReport:
     splits: list[Split]  # its own first
     quickest_for_decode: str | None  # the flags of one of the splits that fit
     quickest_for_prompts: str | None
+    cpu_experts: HostExpertReport | None
+    alternative: Alternative | None
     command: str | None
     reason: str | None
     advice: list[str]
 
 
-def forecast(options: Options, cards: str | None) -> PlanReport:
+def forecast(
+    options: Options, cards: str | None, ram_gib: float | None = None, ram_gb_per_s: float | None = None
+) -> PlanReport:
     if cards is not None and options.device == "cpu":
         raise QinferError("--gpus and --device cpu contradict each other. Leave one out.")
     machine = this_machine(with_gpus=options.device != "cpu") if cards is None else Machine(parse_gpus(cards))
+    if ram_gib is not None:
+        ram_bytes = number("--ram", ram_gib, 0, _MOST_RAM_GIB, above_low=True) * GIB
+        machine = replace(machine, free_host_bytes=int(ram_bytes * _USABLE_RAM))
+    host_bandwidth = ram_gb_per_s and 1e9 * ram_gb_per_s
+    if ram_gb_per_s is not None:
+        number("--ram-bandwidth", ram_gb_per_s, 0, above_low=True)
     source = find_source(options)
     sizer = Sizer(open_headers_only(source, checked_spec(source, options)))
     options = replace(options, quantization=options.quantization or "auto")
@@ -90,7 +128,8 @@ def forecast(options: Options, cards: str | None) -> PlanReport:
     roomiest = (
         budget_for(sizer, replace(budget.options, max_model_len=None), [machine]) if options.max_model_len else budget
     )
-    host_bandwidth = None if machine.gpus else measure_host_bandwidth()
+    if not host_bandwidth and cards is None and (not machine.gpus or expert_layers(budget.spec)):
+        host_bandwidth = measure_host_bandwidth()
     splits = compare_splits(sizer, budget) if budget.fits else []
     return PlanReport(
         model=options.model,
@@ -114,17 +153,38 @@ def forecast(options: Options, cards: str | None) -> PlanReport:
         splits=splits,
         quickest_for_decode=_quickest(splits, lambda split: split.decode_tokens_per_s),
         quickest_for_prompts=_quickest(splits, lambda split: split.prefill_tokens_per_s),
+        cpu_experts=_host_experts(budget, host_bandwidth),
+        alternative=_alternative(sizer, budget, host_bandwidth) if options.quantization == "auto" else None,
         command=_run_line(budget) if budget.fits else None,
         reason=None if budget.fits else shortage(budget),
         advice=[] if budget.fits else _advice(sizer, budget, options),
     )
 
 
+def _host_experts(budget: Budget, host_bandwidth: float | None) -> HostExpertReport | None:
+    if not (layers := host_expert_layers(budget.spec, budget.options)):
+        return None
+    bandwidth = host_bandwidth or USUAL_HOST_BYTES_PER_S
+    return HostExpertReport(len(layers), len(expert_layers(budget.spec)), budget.host_bytes(0), bandwidth)
+
+
+def _alternative(sizer: Sizer, budget: Budget, host_bandwidth: float | None) -> Alternative | None:
+    bits = budget.options.average_bits or math.inf
+    if not (budget.fits and budget.placement.on_gpu and bits < _FEW_BITS):
+        return None
+    remedy = with_host_experts(sizer, Remedy(budget.options, budget.machines))
+    if not remedy or (remedy.options.average_bits or 0) <= bits:
+        return None
+    other = budget_for(sizer, remedy.options, remedy.machines)
+    speed = decode_bound(other, 0, host_bandwidth)
+    return Alternative(_run_line(other), other.options.average_bits, other.host_bytes(0), speed)
+
+
 def _advice(sizer: Sizer, budget: Budget, asked: Options) -> list[str]:
     """Return ways to make the model fit. Each keeps --quant auto if the plan used it, since `run` does not unasked."""
     picked = asked.quantization == "auto" and budget.spec.format is None
     remedies = advise(sizer, budget)
-    named = [each.with_flag("--quant auto") if picked else each for each in remedies]
+    named = [each.with_flag("--quant auto") if picked and "--quant " not in str(each) else each for each in remedies]
     return list(map(str, named)) or ["a smaller model, or more memory"]
 
 
@@ -163,6 +223,7 @@ def _ranks(budget: Budget) -> Iterator[RankReport]:
             total_bytes=own.total_bytes,
             capacity_bytes=budget.allowed_bytes(rank) * own.total_bytes // together,
             offloaded_bytes=plan.offload.host_bytes,
+            state_bytes=plan.page_bytes.get(STATE, 0),
         )
 
 
