@@ -101,6 +101,8 @@ class _Adviser:
 
     def remedies(self) -> list[Remedy]:
         """Return changes that fit. If no small one does, also try them on top of all the savings."""
+        if self._budget.host_shortage and self._budget.options.cpu_experts:
+            return list(self._for_short_ram())
         small = list(self._small_changes(self._as_asked))
         found = [*small, *self._large_changes(self._as_asked)]
         for start in () if small else self._frugal_starts():
@@ -109,6 +111,17 @@ class _Adviser:
         if not small and (smaller := self._in_four_bits(self._as_asked)):
             found += self._large_changes(smaller)
         return list({str(remedy): remedy for remedy in found}.values())
+
+    def _for_short_ram(self) -> Iterator[Remedy]:
+        asked = self._as_asked
+        if self._fits(fewer := asked.with_flag("--cpu-experts auto", cpu_experts="auto")):
+            yield fewer
+        roomy = replace(asked, machines=[replace(machine, free_host_bytes=None) for machine in asked.machines])
+        if self._fits(roomy) and self._budget.host_shortage:
+            yield replace(roomy, other_cards=f"{math.ceil(self._budget.host_shortage[0] / GIB)} GiB of free RAM")
+        without = replace(asked, options=replace(asked.options, cpu_experts=None), other_cards="no --cpu-experts")
+        if self._may_change_ranks and (count := self._cards_to_add(without)):
+            yield self._with_more_cards(without, count)
 
     def _small_changes(self, start: Remedy) -> Iterator[Remedy]:
         if (spread := self._on_idle_cards(start)) and self._fits(spread):

@@ -1,7 +1,6 @@
 """Searches for the best split ratios, and for the format if --quant is auto."""
 
 import bisect
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -70,23 +69,21 @@ def _with_host_experts(sizer: Sizer, options: Options, machines: Sequence[Machin
 
 
 def _fewest_host_experts(sizer: Sizer, options: Options, machines: Sequence[Machine]) -> Budget:
-    """Turn "auto" into the fewest layers that leave room for the context or, if RAM is short, as many as fit."""
+    """Turn "auto" into the fewest layers that leave room for an ample context or, if RAM is short, for any."""
     if options.cpu_experts != "auto":
         return _best_split(sizer, options, machines)
-    spec = sizer.model.spec
-    wanted = options.max_model_len or min(_AMPLE_CONTEXT, spec.max_context)
+    spec, roomy_hosts = sizer.model.spec, [replace(machine, free_host_bytes=None) for machine in machines]
 
-    @functools.cache
-    def budget(layers: int) -> Budget:
-        return _best_split(sizer, replace(options, cpu_experts=layers or None), machines, wanted)
+    def fewest_for(context: int) -> Budget:
+        def is_enough(layers: int) -> bool:
+            budget = _best_split(sizer, replace(options, cpu_experts=layers or None), roomy_hosts, context)
+            return budget.longest_context >= context
 
-    def is_enough(layers: int) -> bool:
-        return bool(budget(layers).host_shortage) or budget(layers).longest_context >= wanted
+        count = bisect.bisect_left(range(len(expert_layers(spec))), True, key=is_enough)
+        return _best_split(sizer, replace(options, cpu_experts=count or None), machines)
 
-    count = bisect.bisect_left(range(len(expert_layers(spec))), True, key=is_enough)
-    if count and budget(count).host_shortage and budget(count - 1).fits:
-        count -= 1
-    return _best_split(sizer, replace(options, cpu_experts=count or None), machines)
+    budget = fewest_for(options.max_model_len or min(_AMPLE_CONTEXT, spec.max_context))
+    return fewest_for(budget.least_context) if budget.host_shortage else budget
 
 
 def _most_bits(sizer: Sizer, options: Options, budget: Budget, context: int) -> Budget:

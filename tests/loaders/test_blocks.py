@@ -63,8 +63,8 @@ def test_a_new_block_is_split_on_its_own_axis_and_survives_converting(tiny, tmp_
 def test_a_weight_that_no_block_uses_is_an_error(tiny):
     spec, [plan] = plans_of(tiny("mistral"))
     weights = load_weights(plan.slices, TorchBackend(), CPU, lambda done: None)
-    weights.vectors["1.sinks"] = torch.zeros(4)
-    with pytest.raises(NotImplementedError, match=r"1\.sinks was loaded"):
+    weights.vectors["1.spare"] = torch.zeros(4)
+    with pytest.raises(NotImplementedError, match=r"1\.spare was loaded"):
         Transformer(
             plan, weights, plan.empty_caches(dict.fromkeys(spec.pools, 1), CPU), None, Rank(TorchBackend(), CPU)
         )

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from qinfer.loaders.families import FAMILIES
+from qinfer.loaders.families import FAMILIES, TEXT_PARTS
 from tests.models import MODELS, edited_copy, oracle, oracle_logits, prompt_ids, relative_error, round_cache
+from tests.newer_models import NEWER_MODELS
 from tests.ranks import logits_of
 
 TOLERANCE = 1e-4
@@ -33,7 +34,9 @@ def logits_as_generated(model, token_ids, decoded):
 
 
 def test_every_family_has_a_tiny_model():
-    assert {repr(FAMILIES[model_type]) for model_type, _, _ in MODELS.values()} == set(map(repr, FAMILIES.values()))
+    entries = (MODELS | NEWER_MODELS).values()
+    types = {own.get("text_config", {}).get("model_type") or TEXT_PARTS.get(kind, kind) for kind, _, own in entries}
+    assert {id(FAMILIES[model_type]) for model_type in types} == set(map(id, FAMILIES.values()))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from qinfer import QinferError
 from qinfer.loaders import read_spec
-from qinfer.loaders.families import FAMILIES
+from qinfer.loaders.families import FAMILIES, TEXT_PARTS
 
 CONFIG = {
     "model_type": "llama",
@@ -62,11 +63,25 @@ def test_real_configs_are_read_as_transformers_reads_them(shared):
     kinds = {path.parent: json.loads(path.read_text())["model_type"] for path in shared.glob("configs/*/config.json")}
     assert {"llama", "phi3", "gemma2", "mixtral", "qwen2", "qwen3_moe"} <= set(kinds.values()) & set(FAMILIES)
     for folder, kind in kinds.items():
-        if kind in FAMILIES:
+        if kind not in FAMILIES | TEXT_PARTS:
+            with pytest.raises(QinferError, match=kind):
+                read_spec(folder)
+        elif read_spec(folder).family.allows_unused_tensors:
             assert_agrees_with_transformers(folder)
         else:
-            with pytest.raises(QinferError, match=f"{kind}|mxfp4"):
-                read_spec(folder)
+            assert_has_the_parameters_of_transformers(folder)
+
+
+def assert_has_the_parameters_of_transformers(folder):
+    config, spec = transformers.AutoConfig.from_pretrained(folder).get_text_config(), read_spec(folder)
+    with torch.device("meta"):
+        layers = transformers.AutoModelForCausalLM.from_config(config).model.layers
+    for ours, theirs in zip(spec.layers, layers, strict=True):
+        count = sum(ours.norms.values()) + sum(math.prod(vector.shape) for vector in ours.vectors)
+        for owner in ours.owners:
+            for part in (part for linear in ours.linears_of(owner) for part in linear.part_names):
+                count += ours.shapes[part][0] * (ours.shapes[part][1] + (part in spec.biased_parts))
+        assert count == sum(tensor.numel() for tensor in theirs.state_dict().values())
 
 
 @pytest.mark.parametrize(

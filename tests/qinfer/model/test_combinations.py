@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.models import MODELS, prompt_ids
+from tests.newer_models import NEWER_MODELS
 from tests.ranks import logits_of
 
 WEIGHTS = [
@@ -22,7 +23,7 @@ WEIGHTS = [
 CACHES = ["auto", "auto", "fp8", "fp8_e5m2", "int8", "int6", "int4", "int8,int4", "int4,int6"]
 # The error that each compute type may add. In 16 bits, a token may also go to another expert.
 NOISE = {torch.float32: 1e-4, torch.float16: 0.1, torch.bfloat16: 0.2}
-QUICK_DRAWS, ALL_DRAWS = 12, 100
+QUICK_DRAWS, ALL_DRAWS = 16, 200
 
 
 def shares(draw):
@@ -36,7 +37,7 @@ def shares(draw):
 )
 def test_a_random_combination_agrees_with_the_reference(tiny, converted, seed):
     draw = random.Random(seed)
-    source, weights, cache = tiny(draw.choice(list(MODELS))), draw.choice(WEIGHTS), draw.choice(CACHES)
+    source, weights, cache = tiny(draw.choice([*MODELS, *NEWER_MODELS])), draw.choice(WEIGHTS), draw.choice(CACHES)
     backend = "triton" if seed % 25 == 24 else draw.choice(["cpu", "cpu", "torch"])
     dtype = torch.float32 if backend == "triton" else draw.choice([torch.float32, *NOISE])
     split, options = shares(draw), {"kv_cache_dtype": cache, "cpu_offload_gb": draw.choice([0, 0, 1])}
