@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import torch
-import transformers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from qinfer import LLM, QinferError, SamplingParams
@@ -191,8 +190,5 @@ def test_a_batch_and_its_next_turn_get_the_answers_of_each_alone(tiny, split):
         answers = [each.outputs[0].token_ids for each in llm.generate(prompts, greedy)]
         [turn] = llm.generate([prompt := [*prompts[0], *answers[0], 5, 6]], greedy)
     for own, answer in zip(prompts, answers, strict=True):
-        generated = model.generate(
-            torch.tensor([own]), transformers.GenerationConfig(max_new_tokens=20, eos_token_id=-1)
-        )
-        assert answer == generated[0, len(own) :].tolist()
+        assert answer == oracle_logits(model, own + answer)[len(own) - 1 : -1].argmax(1).tolist()
     assert (turn.num_cached_tokens, turn.outputs[0].token_ids[:4]) == (80, oracle_greedy(model, prompt, 4))
