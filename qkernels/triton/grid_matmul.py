@@ -1,7 +1,6 @@
 """Dequant-matmul for codes in lanes. The arguments are those of matmul.py, with the `weight` of `LaneMatrix`.
 
-A step multiplies each weight before the dot. It multiplies the float32 sums of its columns instead where that product
-may lie outside float16's range, and on a T4 unless there are offsets.
+A step multiplies either each weight before the dot, or the float32 sums of its columns after it.
 """
 
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from .lane_scales import (
     steps_of,
     unscaled_weights,
     weight_registers,
+    word_places,
 )
 from .matmul import own_columns
 from .routing import own_tokens, own_weight
@@ -34,7 +34,7 @@ class LaneFormat:
     scaling: Scaling
     has_half_step: bool
     codes_alignment: int  # in bytes, for every expert
-    scales_sums: bool  # whether `tl.dot` takes unscaled weights
+    scales_sums: bool  # whether the dot takes unscaled weights
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -60,22 +60,23 @@ def grid_matmul(
     weight = own_weight(weight, routes, expert, FORMAT.codes_alignment)
     first = tl.program_id(0) // token_blocks * ROWS
     all_rows = first + tl.arange(0, ROWS)
+    block = first, word_places(weight, all_rows % row_count)
     start, stop = own_columns(column_count // STEP * STEP, STEP)
 
     codes_ptr = _codes_from(weight, size, start, FORMAT)
     # With no dot, each lane has a sum of its own.
     sums = tl.zeros((ROWS, LANES if TOKENS == 1 else TOKENS), tl.float32)
     for column in range(start, stop, STEP):
-        sums = _add_step(sums, codes_ptr, weight, size, first, column, x_ptr, inputs, real_tokens, FORMAT, LANES)
+        sums = _add_step(sums, codes_ptr, weight, size, block, column, x_ptr, inputs, real_tokens, FORMAT, LANES)
         codes_ptr += FORMAT.coding.bits * LANES * row_count
     if FORMAT.has_half_step:
         # It runs once, in the last part. As a loop, it keeps its operands in shared memory, and spills no registers.
         for last in range(stop, tl.where(tl.program_id(1) == tl.num_programs(1) - 1, column_count, stop), STEP):
-            sums = _add_step(sums, codes_ptr, weight, size, first, last, x_ptr, inputs, real_tokens, FORMAT, LANES // 2)
+            sums = _add_step(sums, codes_ptr, weight, size, block, last, x_ptr, inputs, real_tokens, FORMAT, LANES // 2)
 
     if TOKENS == 1:
         sums = tl.sum(sums, axis=1, keep_dims=True)
-    elif FORMAT.scales_sums:
+    if FORMAT.scales_sums:
         sums *= 1 / FORMAT.coding.float16_gain
     SCALING: tl.constexpr = FORMAT.scaling
     sums *= row_factors(weight, all_rows % row_count, SCALING)[:, None]
@@ -90,7 +91,7 @@ def _add_step(
     codes_ptr: tl.tensor,
     weight: tl.tuple,
     size: tl.tuple,
-    first_row: tl.tensor,
+    block: tl.tuple,
     column: tl.tensor,
     x_ptr: tl.tensor,
     inputs: tl.tensor,
@@ -98,14 +99,18 @@ def _add_step(
     FORMAT: tl.constexpr,
     OWN_LANES: tl.constexpr,
 ) -> tl.tensor:
-    """A dot needs 16 lanes. Half a step repeats its own 8, and gives the copies an x of zero."""
+    """A dot needs 16 lanes. Half a step repeats its own 8, and gives the copies an x of zero.
+
+    `block` is the program's first row, and its `word_places`.
+    """
     SCALING: tl.constexpr = FORMAT.scaling
     ROWS: tl.constexpr = sums.shape[0]
     TOKENS: tl.constexpr = inputs.shape[0]
     RUN_PLANES: tl.constexpr = max(min(SCALING.run // OWN_LANES, PLANES), 1)
+    first_row = block[0]
     rows, lanes = (first_row + tl.arange(0, ROWS)) % size[0], tl.arange(0, LANES)
     if SCALING.run >= LANES:
-        scales = load_scales(weight, size, rows, column, SCALING, PLANES * OWN_LANES, True)
+        scales = load_scales(weight, size, rows, column, SCALING, PLANES * OWN_LANES, block[1])
     if TOKENS == 1:
         codes = _load_codes(codes_ptr + rows[:, None] * OWN_LANES + lanes[None, :] % OWN_LANES, size, OWN_LANES, FORMAT)
         # With the shape of the weights, x is loaded by the threads that need it and never moved.
@@ -144,18 +149,17 @@ def _add_run(
     DTYPE: tl.constexpr = x_ptrs.dtype.element_ty
     SCALING: tl.constexpr = FORMAT.scaling
     AT: tl.constexpr = FIRST * OWN_LANES if SCALING.run >= LANES else 0
-    ON_SUMS: tl.constexpr = FORMAT.scales_sums and TOKENS > 1
-    products = tl.zeros_like(sums) if ON_SUMS else sums
+    products = tl.zeros_like(sums) if FORMAT.scales_sums else sums
     for plane in tl.static_range(FIRST, FIRST + COUNT):
         x = tl.load(x_ptrs + plane * OWN_LANES, is_real, other=0.0)
         if TOKENS == 1:
             products += scaled_weights(codes, scales, plane, AT, FORMAT, tl.float32) * x
-        elif ON_SUMS:
+        elif FORMAT.scales_sums:
             products = tl.dot(unscaled_weights(codes, scales, plane, AT, FORMAT), x, products)
         else:
             weights = scaled_weights(codes, scales, plane, AT, FORMAT, DTYPE)
             products = tl.dot(weights, x, products, input_precision="ieee")
-    return sums + products * steps_of(scales, AT, SCALING) if ON_SUMS else products
+    return sums + products * steps_of(scales, AT, SCALING) if FORMAT.scales_sums else products
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -199,7 +203,8 @@ def grid_warp_matmul(
     outputs = tl.where(real_tokens, outputs, -1)
     result_ptr += tl.program_id(1) * token_count * result_stride
     SCALING: tl.constexpr = FORMAT.scaling
-    factors = [row_factors(weight, row, SCALING) * (1 / FORMAT.coding.float16_gain) for row in rows]
+    GAIN: tl.constexpr = FORMAT.coding.float16_gain if FORMAT.scales_sums else 1.0
+    factors = [row_factors(weight, row, SCALING) * (1 / GAIN) for row in rows]
     store_sums(result_ptr, result_stride, sums, factors, outputs, first_row, row_count, thread, routes)
 
 
@@ -252,10 +257,10 @@ def _add_warp_run(
     SCALING: tl.constexpr = FORMAT.scaling
     upper = weight_registers(codes[0], scales[0], AT // OWN_LANES, RUN // OWN_LANES, AT, FORMAT)
     lower = weight_registers(codes[1], scales[1], AT // OWN_LANES, RUN // OWN_LANES, AT, FORMAT)
-    if SCALING.has_offsets:
-        sums = [warp_dot(upper, lower, x[block], sums[block]) for block in tl.tuple(range(len(x)))]
-    else:
+    if FORMAT.scales_sums:
         sums = add_products(sums, upper, lower, [steps_of(each, AT, SCALING) for each in scales], x)
+    else:
+        sums = [warp_dot(upper, lower, x[block], sums[block]) for block in tl.tuple(range(len(x)))]
     return sums
 
 

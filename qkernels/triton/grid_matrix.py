@@ -5,7 +5,7 @@ grid_planes.py names the parts of the codes, and lane_scales.py those of the sca
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -40,31 +40,36 @@ class _LaneForm(Form):
     def kernel(self, name: str) -> object:
         return _KERNELS[name]
 
-    def format(self, dtype: torch.dtype, target: Target) -> LaneFormat:
+    def format(self, dtype: torch.dtype, target: Target, tile: Tile) -> LaneFormat:
         # Offload packs tensors with no gaps, and so aligns each only as far as its size allows.
         alignment = math.gcd(self.rows * self.columns * self.codec.bits // 8, 16)
         coding, has_half_step = lane_coding(self.codec, target), self.columns % _STEP > 0
-        return LaneFormat(coding, self.scaling, has_half_step, alignment, self._scales_sums(dtype))
+        return LaneFormat(coding, self.scaling, has_half_step, alignment, self._scales_sums(dtype, tile))
 
     def tile(self, target: Target, dtype: torch.dtype, most_tokens: int) -> Tile:
-        scale_per_column = self.scaling.run < LANES.value
-        tile = lane_tile(target, dtype, self.rows, self.codec.bits, most_tokens, scale_per_column)
-        if self.scaling.has_exponents and dtype == torch.float16:
+        scaling, bits = self.scaling, self.codec.bits
+        scale_per_column, row_bytes = scaling.run < LANES.value, bits * LANES.value + 4 * scaling.fetched_words
+        tile = lane_tile(target, dtype, self.rows, row_bytes, most_tokens, scale_per_column)
+        if scaling.has_exponents and dtype == torch.float16:
             # These weights may lie outside float16's range, so they are never rounded to it.
             if scale_per_column:
-                return lane_tile(target, torch.float32, self.rows, self.codec.bits, 1, scale_per_column)
+                return lane_tile(target, torch.float32, self.rows, row_bytes, 1, scale_per_column)
             if tile.kernel == "cublas":
                 return self.tile(target, dtype, 128)
+        if tile.kernel == "matmul" and tile.width >= 64 and self._scales_sums(dtype, tile) and not target.interpreted:
+            # A thread has room for two sets of 32 sums.
+            return replace(tile, rows=128, width=64, warps=8)
         return tile
 
     def step(self, tile: Tile) -> int:
         return _STEP
 
-    def _scales_sums(self, dtype: torch.dtype) -> bool:
-        scaling = self.scaling
-        return (
-            dtype == torch.float16 and scaling.run >= LANES.value and not (scaling.fits_float16 or scaling.has_offsets)
-        )
+    def _scales_sums(self, dtype: torch.dtype, tile: Tile) -> bool:
+        scaling, has_dot = self.scaling, tile.kernel in ("matmul", "warp_matmul")
+        if dtype != torch.float16 or not has_dot or scaling.run < LANES.value or scaling.has_offsets:
+            return False
+        # A T4's threads scale whichever is fewer: the sums, or the weights.
+        return not scaling.fits_float16 or (tile.kernel == "warp_matmul" and tile.width <= scaling.run)
 
 
 _shared_form = functools.cache(_LaneForm)

@@ -56,6 +56,12 @@ class Scaling:
     words_are_aligned: bool
     groups_are_aligned: bool
 
+    @property
+    def fetched_words(self) -> int:
+        """The words for a row's 128 columns that Triton keeps in shared memory."""
+        for_groups = _STEP.value // self.shared + 1 if self.scales == "group" and self.run >= LANES.value else 0
+        return (self.words + for_groups) * (1 + (self.has_offsets or self.has_zeros))
+
 
 def scaling_of(layout: WeightLayout) -> Scaling:
     codec, groups, step = layout.codec, layout.groups, _STEP.value
@@ -86,6 +92,15 @@ def scaling_of(layout: WeightLayout) -> Scaling:
 
 
 @triton.jit
+def word_places(weight: tl.tuple, rows: tl.tensor) -> tl.tensor:
+    """Return rows % 4, by a load that reads nothing.
+
+    Triton decodes a dot's operand in registers only if all that it depends on is loaded or constant.
+    """
+    return tl.load(weight[0].to(tl.pointer_type(tl.int32)) + rows, rows < 0, other=rows % 4)
+
+
+@triton.jit
 def load_scales(
     weight: tl.tuple,
     size: tl.tuple,
@@ -93,13 +108,16 @@ def load_scales(
     column: tl.tensor,
     SCALING: tl.constexpr,
     COLUMNS: tl.constexpr,
-    AHEAD: tl.constexpr = False,
+    places: tl.tensor = None,
 ) -> tl.tuple:
-    """Load all that scales COLUMNS columns from this one, as it is stored. AHEAD lets Triton fetch it ahead."""
-    scales = _load(weight[PACKED_SCALES], weight[SCALES], weight, size, rows, column, SCALING, COLUMNS, AHEAD)
+    """Load all that scales COLUMNS columns from this one, as it is stored.
+
+    Given `word_places`, the loads are such that Triton can fetch them ahead, and the results are columns.
+    """
+    scales = _load(weight[PACKED_SCALES], weight[SCALES], weight, size, rows, column, SCALING, COLUMNS, places)
     offsets = scales
     if SCALING.has_offsets or SCALING.has_zeros:
-        offsets = _load(weight[PACKED_OFFSETS], weight[OFFSETS], weight, size, rows, column, SCALING, COLUMNS, AHEAD)
+        offsets = _load(weight[PACKED_OFFSETS], weight[OFFSETS], weight, size, rows, column, SCALING, COLUMNS, places)
     return scales, offsets
 
 
@@ -181,21 +199,30 @@ def unscaled_weights(
 
 @triton.jit
 def weight_registers(
-    codes: tl.tuple, loaded: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, AT: tl.constexpr, FORMAT: tl.constexpr
+    codes: tl.tuple,
+    loaded: tl.tuple,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    AT: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tuple:
-    """For one thread, and COUNT planes: `scaled_weights` if there are offsets, or else `unscaled_weights`."""
+    """For one thread, and COUNT planes: `unscaled_weights` if the sums are scaled, or else `scaled_weights`."""
     CODING: tl.constexpr = FORMAT.coding
     SCALING: tl.constexpr = FORMAT.scaling
     words = []
     for plane in tl.static_range(FIRST, FIRST + COUNT):
         words += decode_code_registers(codes, plane, CODING)
-    if SCALING.has_offsets:
+    if FORMAT.scales_sums:
+        if SCALING.has_zeros:
+            shifts = _twice(_shifts(loaded, AT, FORMAT))
+            words = [_on_pairs("add.f16x2 $0, $1, $2;", "=r,r,r", (each, shifts)) for each in words]
+    elif SCALING.has_offsets or SCALING.has_zeros:
         steps = steps_of(loaded, AT, SCALING)
         pairs = _twice(steps), _twice(_centres(loaded, steps, AT, FORMAT))
         words = [_on_pairs(_FMA, "=r,r,r,r", (each, pairs[0], pairs[1])) for each in words]
-    elif SCALING.has_zeros:
-        shifts = _twice(_shifts(loaded, AT, FORMAT))
-        words = [_on_pairs("add.f16x2 $0, $1, $2;", "=r,r,r", (each, shifts)) for each in words]
+    else:
+        factors = _twice(steps_of(loaded, AT, SCALING) * (1 / CODING.float16_gain))
+        words = [_on_pairs(_MUL, "=r,r,r", (each, factors)) for each in words]
     return words
 
 
@@ -280,7 +307,7 @@ def _load(
     column: tl.tensor,
     SCALING: tl.constexpr,
     COLUMNS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    places: tl.tensor,
 ) -> tl.tuple:
     """Return the words, and then a factor for each run of columns that lies in one group."""
     WORDS: tl.constexpr = SCALING.words
@@ -295,8 +322,8 @@ def _load(
                 groups = tl.load(weight[COLUMN_GROUPS] + column + first)
             else:
                 groups = (column + first + size[2]) // SCALING.group
-            loaded += [_load_rows(groups_ptr, groups * size[0], rows, AHEAD and SCALING.groups_are_aligned)]
-    return [each[:, None] for each in loaded] if AHEAD else loaded
+            loaded += [_load_rows(groups_ptr + groups * size[0], rows, places, SCALING)]
+    return loaded if places is None else [each[:, None] for each in loaded]
 
 
 @triton.jit
@@ -322,15 +349,13 @@ def _load_word(
 
 
 @triton.jit
-def _load_rows(ptr: tl.tensor, start: tl.tensor, rows: tl.tensor, BY_WORDS: tl.constexpr) -> tl.tensor:
+def _load_rows(ptr: tl.tensor, rows: tl.tensor, places: tl.tensor, SCALING: tl.constexpr) -> tl.tensor:
     """Triton fetches ahead only what gives each thread four bytes or more, so a row may bring its neighbours'."""
     TYPE: tl.constexpr = ptr.dtype.element_ty
     BITS: tl.constexpr = TYPE.primitive_bitwidth
-    if BY_WORDS and BITS < 32:
-        words = tl.load((ptr + start).to(tl.pointer_type(tl.int32)) + rows // (32 // BITS))
-        # This load reads nothing. Unless all that a weight depends on is loaded, it goes through shared memory.
-        shifts = tl.load(ptr.to(tl.pointer_type(tl.int32)) + rows, rows < 0, other=rows % (32 // BITS) * BITS)
-        own = (words >> shifts).to(tl.int16 if BITS == 16 else tl.int8).to(TYPE, bitcast=True)
+    if places is not None and SCALING.groups_are_aligned and BITS < 32:
+        words = tl.load(ptr.to(tl.pointer_type(tl.int32)) + rows // (32 // BITS))
+        own = (words >> (places * BITS & 31)).to(tl.int16 if BITS == 16 else tl.int8).to(TYPE, bitcast=True)
     else:
-        own = tl.load(ptr + start + rows)
+        own = tl.load(ptr + rows)
     return own

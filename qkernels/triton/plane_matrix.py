@@ -42,7 +42,7 @@ class _PlaneForm(Form):
     def kernel(self, name: str) -> object:
         return _KERNELS[name]
 
-    def format(self, dtype: torch.dtype, target: Target) -> Format:
+    def format(self, dtype: torch.dtype, target: Target, tile: Tile) -> Format:
         return Format(coding_for(self.kind, dtype, target), self.run, self.group, self.shared)
 
     def tile(self, target: Target, dtype: torch.dtype, most_tokens: int) -> Tile:

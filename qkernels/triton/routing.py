@@ -33,7 +33,7 @@ def own_tokens(
         expert = tl.max(tl.where(is_own, experts, -1))
         places = tl.sum(tl.where(is_own, own_block * TOKENS, 0)) + tl.arange(0, TOKENS)
         real = places < tl.sum(tl.where(is_own, counts, 0))
-        outputs = tl.load(routes[0] + places * routes[3] + expert, real, other=0).to(tl.int64)
+        outputs = tl.load(routes[0] + places * routes[3] + expert, real, other=-1).to(tl.int64)
         inputs = outputs // routes[4]
     return expert, inputs, outputs, real
 

@@ -33,7 +33,7 @@ class Form(ABC):
         """Return the kernel that a tile names."""
 
     @abstractmethod
-    def format(self, dtype: torch.dtype, target: Target) -> Hashable:
+    def format(self, dtype: torch.dtype, target: Target, tile: Tile) -> Hashable:
         """Return the kernels' FORMAT."""
 
     @abstractmethod
@@ -168,7 +168,7 @@ def _plan(
     launch = prepare(
         form.kernel(tile.kernel),
         (row_blocks * blocks, parts),
-        FORMAT=form.format(dtype, target),
+        FORMAT=form.format(dtype, target, tile),
         ROWS=tile.rows,
         TOKENS=tile.width,
         STEP=form.step(tile),
@@ -182,4 +182,4 @@ def _plan(
 def _decode_launch(form: Form, target: Target, dtype: torch.dtype, count: int) -> Launch:
     tile = Tile(256 if target.interpreted else 64, COLUMN_TILE, kernel="decode_rows")
     kernel, grid = form.kernel(tile.kernel), (cdiv(count, tile.rows), cdiv(form.columns, form.step(tile)))
-    return prepare(kernel, grid, FORMAT=form.format(dtype, target), ROWS=tile.rows, **tile.options(target))
+    return prepare(kernel, grid, FORMAT=form.format(dtype, target, tile), ROWS=tile.rows, **tile.options(target))

@@ -18,6 +18,8 @@ from .warp_matmul import WARP_ROWS
 TOKEN_CLASSES = (1, 4, 8, 16, 32, 64, 128, 256, 512)
 MANY = 1 << 30
 _ALL_CLASSES = (*TOKEN_CLASSES, MANY)
+# Every card from sm_80 on gives a program this much shared memory.
+_LEAST_SHARED_BYTES = 99 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,17 +76,18 @@ def matmul_tile(
 
 
 def lane_tile(
-    target: Target, dtype: torch.dtype, rows: int, bits: int, most_tokens: int, scale_per_column: bool
+    target: Target, dtype: torch.dtype, rows: int, row_bytes: int, most_tokens: int, scale_per_column: bool
 ) -> Tile:
+    """`row_bytes` is the shared memory that 128 columns of a row take, with their scales."""
     if target.arch == 75 and dtype == torch.float16 and not scale_per_column and most_tokens <= 128:
         # Even for one token, this takes fewer instructions than a kernel with no dot.
         return _warp_tile(most_tokens)
-    tile = matmul_tile(target, dtype, rows, bits, most_tokens, scale_per_column)
+    tile = matmul_tile(target, dtype, rows, bits=8, most_tokens=most_tokens, scale_per_column=scale_per_column)
     if tile.kernel != "matmul" or target.interpreted:
         return tile
     if not target.has_tensor_cores_for(dtype):
         # With one stage, ptxas loads so far ahead that it spills. A T4 has no other, so its threads get less to do.
-        return replace(tile, warps=8) if target.arch == 75 else replace(tile, stages=2)
+        return replace(tile, warps=4 if scale_per_column else 8) if target.arch == 75 else replace(tile, stages=2)
     if scale_per_column:
         return tile
     has_wgmma = 90 <= target.arch < 120
@@ -92,9 +95,10 @@ def lane_tile(
         # With four warps, a thread's share of 8 tokens is too small to be fetched ahead. Two also rule out `wgmma`,
         # whose operands get their bytes only two at a time.
         return replace(tile, rows=64, warps=2, waves=4)
-    if tile.width == 128:
+    if tile.width == 128 and not has_wgmma:
         # Without `wgmma` each warp reads all of x, and needs 32 rows to repay that. Their sums allow only 64 tokens.
-        return replace(tile, warps=8) if has_wgmma else replace(tile, rows=256, width=64, warps=8)
+        fits = (tile.stages - 1) * (256 * row_bytes + 64 * 128 * dtype.itemsize) <= _LEAST_SHARED_BYTES
+        return replace(tile, rows=256, width=64, warps=8) if fits else replace(tile, width=64, warps=4)
     return tile
 
 

@@ -50,6 +50,14 @@ def test_a_shard_that_begins_inside_a_block_multiplies_as_its_decoded_weight(bac
     assert_multiplies(backend, weight, weight.decode(), dtype, tokens)
 
 
+@pytest.mark.parametrize("kind", ["nvfp4", "sym6_nested", "affine4_nested", "int3"])
+@pytest.mark.parametrize("backend", ["triton-as-sm75", "triton-as-sm86"], indirect=True)
+@pytest.mark.sweep(5)
+def test_many_tokens_take_wider_tiles(backend, kind):
+    weight = sample(kind, 20, 128, **({"groups": Groups(16)} if kind == "int3" else {}))
+    assert_multiplies(backend, weight, weight.decode(), HALF, 33)
+
+
 @pytest.mark.parametrize("backend", ["triton-as-sm86", "triton"], indirect=True)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.sweep(3)
