@@ -93,8 +93,12 @@ def _adapt_calls(message: Json, results: list[Json], template: Template) -> list
 
 def _adapt_call(call: Mapping[str, Any], template: Template) -> Json:
     function = call.get("function", call)
-    arguments = _as_object(function.get("arguments"))
-    written = json.dumps(arguments, ensure_ascii=False) if template.type_of_arguments is str else arguments
+    given = function.get("arguments")
+    written: object = (arguments := _as_object(given))
+    if arguments and isinstance(given, str) and template.takes_arguments_as_text:
+        written = given  # the cache has it with the model's own spacing
+    elif template.type_of_arguments is str:
+        written = json.dumps(arguments, ensure_ascii=False)
     return {"type": "function", **call, "function": {**function, "arguments": written}}
 
 

@@ -41,6 +41,11 @@ class Template:
         return next((kind for kind in (dict, str) if "probe_value0" in self._render(_turn(1, kind))), None)
 
     @cached_property
+    def takes_arguments_as_text(self) -> bool:
+        kind = self.type_of_arguments
+        return bool(kind) and self._render(_turn(1, str)) == self._render(_turn(1, kind))
+
+    @cached_property
     def shows_parallel_calls(self) -> bool:
         return not self.type_of_arguments or "probe_value1" in self._render(_turn(2, self.type_of_arguments))
 

@@ -58,6 +58,11 @@ def test_calls_that_a_template_drops_are_written_in_the_familys_own_format(engin
     assert prompt(engine, dropping, messages) == prompt(engine, "deepseek_v3", messages)
 
 
+def test_arguments_keep_their_spacing_where_the_template_takes_text(engine):
+    either = template("{{ f.arguments if f.arguments is string else f.arguments | tojson }}")
+    assert '{\n  "code":"x"}' in prompt(engine, either, [*HI, calling('{\n  "code":"x"}'), result(0)])
+
+
 def test_reasoning_stays_out_where_the_template_writes_an_empty_one(engine):
     messages = [*HI, {"role": "assistant", "content": "A", "reasoning": "Hm."}, *HI]
     assert "Hm." not in prompt(engine, template(before="</think>{{ m.content }}", prompt="<think>"), messages)
