@@ -223,9 +223,10 @@ def test_a_real_model_on_two_ranks_calls_a_tool_and_uses_its_result():
         first = streamed(server.client, messages=messages, stream_options={"include_usage": True}, **fields)
         message = first.choices[0].message
         assert parts(message.model_dump())[2] == [("get_weather", {"city": "Oslo"})]
-        messages += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Snow, -17 C"}]
+        result = '{"temperature_celsius": 17, "condition": "rain"}'
+        messages += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": result}]
         second = server.client.chat.completions.create(model="m", messages=messages, **fields)
-        assert ("snow" in second.choices[0].message.content.lower(), second.choices[0].finish_reason) == (True, "stop")
+        assert ("17" in second.choices[0].message.content, second.choices[0].finish_reason) == (True, "stop")
         assert second.usage.prompt_tokens_details.cached_tokens == (first.usage.total_tokens - 1) // 16 * 16
 
         forced = streamed(server.client, messages=HI, tool_choice="required", **fields).choices[0]
