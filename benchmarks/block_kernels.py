@@ -31,15 +31,12 @@ def block_cases(usual: torch.dtype, everything: bool) -> Iterator[Case]:
     def name(dtype: torch.dtype) -> str:
         return str(dtype).removeprefix("torch.")
 
-    kinds: list[CacheKind] = ["plain", "fp8", "fp8_e5m2", "int8,int4", "int4,int6", "int6,int8"]
+    kinds: list[CacheKind] = ["plain", "fp8", "int8,int6"]
     caches = [(kind, usual) for kind in kinds] + [("plain", torch.float32)] if everything else [("fp8", usual)]
     for kind, dtype in caches:
         yield f"{kind} cache {name(dtype)} 8x512", partial(_wide_heads, kind, dtype)
-        yield f"{kind} latents {name(dtype)} 20x512", partial(_latents, kind, dtype, 20)
-    if everything:
-        for heads in (5, 128):
-            yield f"plain latents {name(usual)} {heads}x512", partial(_latents, "plain", usual, heads)
-    for dtype, group in [(usual, 3), (torch.float16, 2), (torch.float32, 2)][: 3 if everything else 1]:
+        yield f"{kind} latents {name(dtype)} 20x512", partial(_latents, kind, dtype)
+    for dtype, group in [(usual, 3), (torch.float16, 2)][: 2 if everything else 1]:
         yield f"delta rule {name(dtype)} 16x{group}", partial(_delta_rule, dtype, group)
     yield f"sinks {name(usual)} 8x64", partial(_sinks, usual)
     yield f"sigmoid router {name(usual)}", partial(_sigmoid_router, usual)
@@ -68,10 +65,10 @@ def _wide_heads(kind: CacheKind, dtype: torch.dtype, backend: Backend) -> None:
     backend.attend(queries, cache, batch, AttentionShape(8, 0, 1.0, None))
 
 
-def _latents(kind: CacheKind, dtype: torch.dtype, heads: int, backend: Backend) -> None:
+def _latents(kind: CacheKind, dtype: torch.dtype, backend: Backend) -> None:
     """GLM-4.7-Flash's sizes."""
-    layer = LatentAttention(_empty(heads, 448, 512, dtype=dtype), 192, Norm(_empty(512), 1e-6), 0.0625, True)
-    queries, compressed = _empty(_TOKENS, heads, 256, dtype=dtype), _empty(_TOKENS, 576, dtype=dtype)
+    layer = LatentAttention(_empty(20, 448, 512, dtype=dtype), 192, Norm(_empty(512), 1e-6), 0.0625, True)
+    queries, compressed = _empty(_TOKENS, 20, 256, dtype=dtype), _empty(_TOKENS, 576, dtype=dtype)
     cache, factors = CacheLayout(kind, 1, 64, dtype, 512).empty(1 << 20, _META), _empty(_TOKENS, 32)
     backend.latent_attention(queries, compressed, layer, Rotation(factors, factors), cache, _paged_batch())
 

@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from qkernels import CacheKind, QuantizedKind
+from qkernels import CacheKind, DeltaShape, QuantizedKind
+from qkernels.block_samples import LatentShape
 
 from .gpu_bench import Bench, Timing
 from .gpu_kernels import (
     Heads,
     Shapes,
     time_decode_attention,
+    time_delta_rule,
+    time_latent_attention,
     time_matmuls,
     time_prefill_attention,
     time_sampling,
@@ -24,6 +27,7 @@ BANDWIDTH = "bandwidth"
 # Against cuBLAS, for up to 16 tokens.
 MATMUL_TARGETS: dict[QuantizedKind, float] = {"int4": 3.5, "nf4": 3.5, "fp8": 1.8, "grid3": 4.2, "grid6": 2.3}
 _ROTATED_CACHES: tuple[CacheKind, ...] = ("int8", "int6", "int4")
+_LATENT_CACHES: tuple[CacheKind, ...] = ("plain", "fp8")
 _MODEL_FORMATS: tuple[Format, ...] = ("int4", "nf4")
 
 
@@ -46,6 +50,9 @@ class Sizes:
     token_counts: tuple[int, ...]
     contexts: tuple[tuple[int, int], ...]  # sequences, and the tokens of each
     prefills: tuple[tuple[CacheKind, Heads, int], ...]
+    wide_heads: Heads
+    delta: DeltaShape
+    latents: LatentShape
     whole: tuple[int, int, int, int]  # the whole model's width, MLP, heads and KV heads
     most_layers: int
     vocabulary: int
@@ -57,7 +64,7 @@ class Sizes:
     repeats: int
 
 
-_LLAMA_HEADS, _TOY_HEADS = Heads(32, 8, 4, 128), Heads(3, 2, 2, 16)
+_LLAMA_HEADS, _GEMMA_HEADS, _TOY_HEADS = Heads(32, 8, 4, 128), Heads(32, 4, 8, 512), Heads(3, 2, 2, 16)
 REAL = Sizes(
     layers={
         "Llama-3.1-8B": ([(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)], _LLAMA_HEADS),
@@ -73,7 +80,11 @@ REAL = Sizes(
         ("int4", _LLAMA_HEADS, 2048),
         ("plain", Heads(32, 8, 4, 64), 2048),
         ("plain", Heads(16, 8, 2, 256), 2048),
+        ("plain", _GEMMA_HEADS, 2048),
     ),
+    wide_heads=_GEMMA_HEADS,
+    delta=DeltaShape(16, 3, 128, 128, 4),  # Qwen3.5-27B's
+    latents=LatentShape(20, 192, 256, 512, 64),  # GLM-4.7-Flash's
     whole=(4096, 14336, 32, 8),
     most_layers=16,
     vocabulary=128256,
@@ -89,6 +100,9 @@ TOY = Sizes(
     token_counts=(1, 16),
     contexts=((1, 40),),
     prefills=(("plain", _TOY_HEADS, 20),),
+    wide_heads=_TOY_HEADS,
+    delta=DeltaShape(1, 1, 16, 16, 4),
+    latents=LatentShape(2, 8, 16, 32, 8),
     whole=(128, 128, 2, 1),
     most_layers=1,
     vocabulary=64,
@@ -127,6 +141,7 @@ def kernel_cases(sizes: Sizes, arch: int) -> Iterator[Case]:
     for cache, heads, tokens in sizes.prefills:
         model = f"{heads.queries} heads of {heads.head_dim}, {cache} cache"
         yield Case("prefill attention", model, str(tokens), partial(time_prefill_attention, cache, heads, tokens))
+    yield from _block_cases(sizes)
     for tokens in sizes.batch_sizes:
         yield Case(
             "rotated gate", f"{sizes.whole[1]} columns", str(tokens), partial(time_transform, tokens, sizes.whole[1])
@@ -134,6 +149,29 @@ def kernel_cases(sizes: Sizes, arch: int) -> Iterator[Case]:
     for work, rows in itertools.product(("greedy", "top-p"), sizes.batch_sizes):
         measure = partial(time_sampling, work == "greedy", rows, sizes.vocabulary)
         yield Case(f"{work} sampling", f"{sizes.vocabulary} logits", str(rows), measure)
+
+
+def _block_cases(sizes: Sizes) -> Iterator[Case]:
+    """Yield the cases of the blocks that only some families have."""
+    wide, delta, latents, prompt = sizes.wide_heads, sizes.delta, sizes.latents, max(sizes.prompts)
+    for sequences, context in sizes.contexts:
+        model, measure = (
+            f"{wide.queries} heads of {wide.head_dim}",
+            partial(time_decode_attention, "fp8", wide, sequences, context),
+        )
+        yield Case("FP8 attention", model, f"{sequences} x {context}", measure)
+    for sequences, tokens in [*((each, 1) for each in sizes.batch_sizes), (1, prompt)]:
+        measure, targets = partial(time_delta_rule, delta, sequences, tokens), {BANDWIDTH: 0.7} if sequences > 1 else {}
+        yield Case(
+            "delta rule", f"{delta.value_heads} heads of {delta.value_dim}", f"{sequences} x {tokens}", measure, targets
+        )
+    for cache in _LATENT_CACHES:
+        model = f"{latents.heads} heads, {cache} cache"
+        for sequences, context in sizes.contexts:
+            measure = partial(time_latent_attention, cache, latents, sequences, context, 1)
+            yield Case("latent attention", model, f"{sequences} x {context}", measure)
+        measure = partial(time_latent_attention, cache, latents, 1, prompt, prompt)
+        yield Case("latent prefill", model, str(prompt), measure)
 
 
 def model_cases(sizes: Sizes, model: Model) -> Iterator[Case]:

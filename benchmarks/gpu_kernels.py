@@ -17,10 +17,13 @@ from qkernels import (
     AttentionShape,
     CacheKind,
     CacheLayout,
+    DeltaShape,
     InputTransform,
     QuantizedKind,
+    RecurrentState,
     SamplingSettings,
 )
+from qkernels.block_samples import LatentShape, delta_step, latent_step
 from qkernels.checks import Check, check_kernels
 from qkernels.samples import packed, random_cache, random_weight, scattered_batch, usual_layout
 
@@ -85,6 +88,33 @@ def time_decode_attention(kind: CacheKind, heads: Heads, sequences: int, context
 def time_prefill_attention(kind: CacheKind, heads: Heads, tokens: int, bench: Bench) -> Timing:
     peers = {"SDPA": partial(_sdpa_seconds, bench, heads, 1, tokens, tokens)}
     return bench.compared(*_attention(bench, kind, heads, 1, tokens, tokens), peers)
+
+
+def time_delta_rule(shape: DeltaShape, sequences: int, tokens: int, bench: Bench) -> Timing:
+    """Time one layer, from its projections to the input of its last matmul. The states are read and written."""
+    copies, counts = bench.copies(sequences * shape.page_bytes), [tokens] * sequences
+    projected, rates, rule, state, batch = delta_step(shape, counts, bench.dtype, bench.device)
+    states = [RecurrentState(*(tensor.clone() for tensor in state.tensors)) for _ in copies]
+    calls = [partial(bench.backend.delta_rule, projected, rates, rule, each, batch) for each in states]
+    result_bytes = sum(counts) * shape.value_heads * shape.value_dim * bench.dtype.itemsize
+    return bench.compared(
+        bench.graph_seconds(calls) / len(calls), 2 * state.nbytes + projected.nbytes + result_bytes, {}
+    )
+
+
+def time_latent_attention(
+    kind: CacheKind, shape: LatentShape, sequences: int, context: int, new_tokens: int, bench: Bench
+) -> Timing:
+    """Time one layer, beside SDPA over keys and values that were expanded beforehand."""
+    make = partial(latent_step, shape, kind, [context] * sequences, [new_tokens] * sequences, bench.dtype, bench.device)
+    queries, _, layer, _, cache, _ = first = make()
+    nbytes = cache.nbytes + layer.expansion.nbytes + 2 * queries.nbytes
+    steps = [first, *(make() for _ in bench.copies(nbytes)[1:])]
+    seconds = bench.graph_seconds([partial(bench.backend.latent_attention, *step) for step in steps]) / len(steps)
+    expanded = Heads(shape.heads, shape.heads, 1, shape.plain_dim + shape.key_dim)
+    return bench.compared(
+        seconds, nbytes, {"SDPA": partial(_sdpa_seconds, bench, expanded, sequences, context, new_tokens)}
+    )
 
 
 def time_transform(tokens: int, width: int, bench: Bench) -> Timing:

@@ -186,7 +186,8 @@ def _attend(
     ROTATED: tl.constexpr = VALUE_GRID is not None
     DECODING: tl.constexpr = log2_totals_ptr is not None
     # Unless a tile is wider than it is tall, its warps divide the rows, and each needs every key and value.
-    DECODE_ONCE: tl.constexpr = not DECODING and ROWS >= LANES
+    # A latent is needed twice in any case.
+    DECODE_ONCE: tl.constexpr = TURNED is not None if DECODING else ROWS >= LANES
     sequence = first_sequence + tl.program_id(0) // blocks
     first_row = tl.program_id(0) % blocks * ROWS
     kv_head, kv_heads, part, parts = tl.program_id(1), tl.num_programs(1), tl.program_id(2), tl.num_programs(2)

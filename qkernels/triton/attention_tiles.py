@@ -51,4 +51,7 @@ def attention_tile(target: Target, cache: CacheLayout, group_size: int, decoding
 
 
 def latent_tile(target: Target, latents: CacheLayout, heads: int, decoding: bool) -> AttentionTile:
+    if decoding and target.has_tensor_cores_for(latents.dtype):
+        # With no values to keep beside the keys, there is room for 8 cached tokens for each warp.
+        return AttentionTile(16, 32, stages=5, waves=2)
     return attention_tile(target, latents, heads, decoding)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..delta import MOST_SAVING_TOKENS, DeltaRule, RecurrentState, StateBatch
 from .delta_chunks import CHUNK_TOKENS, recur_by_chunks, solve_chunks, state_at
-from .delta_inputs import BATCH_POINTERS, CONVOLVED_TOKENS, Sizes, convolve, gated_norm, own_tokens, sizes_of
+from .delta_inputs import CONVOLVED_TOKENS, Sizes, convolve, gated_norm, own_tokens, sizes_of
 from .launch import Launch, Target, cached_launch, cdiv, next_power_of_2, prepare, target_of
 from .tiles import MANY, Tile, rows_at_once
 
@@ -84,7 +84,7 @@ def _norm_launch(target: Target, sizes: Sizes, all_rows: int) -> Launch:
     return prepare(gated_norm, (cdiv(all_rows, rows),), SIZES=sizes, ROWS=rows)
 
 
-@triton.jit(do_not_specialize=[*BATCH_POINTERS, "most_tokens"])
+@triton.jit(do_not_specialize=["most_tokens"])
 def _recur_by_tokens(
     values_ptr: tl.tensor,
     directions_ptr: tl.tensor,

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..delta import MOST_SAVING_TOKENS
-from .delta_inputs import BATCH_POINTERS, own_tokens
+from .delta_inputs import own_tokens
 
 CHUNK_TOKENS = 32
 _CHUNK, _LEVELS = tl.constexpr(CHUNK_TOKENS), tl.constexpr(CHUNK_TOKENS.bit_length() - 1)
@@ -17,7 +17,7 @@ _SHORT = tl.constexpr(MOST_SAVING_TOKENS)
 _HEADROOM = tl.constexpr(64.0)
 
 
-@triton.jit(do_not_specialize=["starts_ptr", "first_sequence", "chunks"])
+@triton.jit(do_not_specialize=["first_sequence", "chunks"])
 def solve_chunks(
     mixers_ptr: tl.tensor,
     directions_ptr: tl.tensor,
@@ -60,7 +60,7 @@ def solve_chunks(
         tl.store(steps_ptr + 2 * entries + 1, to_end, real)
 
 
-@triton.jit(do_not_specialize=[*BATCH_POINTERS, "first_sequence"])
+@triton.jit(do_not_specialize=["first_sequence"])
 def recur_by_chunks(
     values_ptr: tl.tensor,
     directions_ptr: tl.tensor,

@@ -11,8 +11,7 @@ from .elementwise import inverse_rms, sigmoid
 from .launch import next_power_of_2
 
 _LENGTH_EPS = tl.constexpr(LENGTH_EPS)
-# They are slices of one tensor, so their alignment changes from step to step.
-BATCH_POINTERS = ["starts_ptr", "sources_ptr", "targets_ptr"]
+# A program's tokens, unless it decodes. They must hold all those that may have a target.
 CONVOLVED_TOKENS = next_power_of_2(MOST_SAVING_TOKENS)
 
 
@@ -41,7 +40,7 @@ def sizes_of(shape: DeltaShape, by_key_head: bool) -> Sizes:
     return Sizes(*heads, *dims, key_lanes, value_lanes, shape.taps, shape.channels, by_key_head, width)
 
 
-@triton.jit(do_not_specialize=[*BATCH_POINTERS, "first_sequence", "blocks"])
+@triton.jit(do_not_specialize=["first_sequence", "blocks"])
 def convolve(
     directions_ptr: tl.tensor,
     values_ptr: tl.tensor,

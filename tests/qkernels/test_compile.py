@@ -39,8 +39,8 @@ LIKE_SM86 = (80, 89, 120)
 QUICK_CASES = {
     75: "^(int4/128|nf4/64|fp8|grid7) float16 x16|^int4/128 float16 x1$",
     80: "^grid8 bfloat16 x16",
-    86: "x16|^grid3|^int4.* x2048|experts|^(plain|fp8|int6) cache.*4x128|rows|inputs|norm|routing|sampling",
-    89: "^fp8 float16 x16",
+    86: "x16|^grid3|^int4.* x2048|experts|^(plain|fp8|int6) cache.*4x128|rows|inputs|norm|rout|sampling|delta",
+    89: "^fp8 float16 x16|latents",
     90: "^int4/128.* x(16|2048)|^grid7|^fp8 cache",
     120: "^nf4/64 float16 x16",
 }
@@ -94,7 +94,13 @@ def test_every_kernel_fits_the_card_and_is_as_lean_as_the_best_known(arch, match
         if kernel["kernel"] == "attend, prefill" and kernel["tensor_cores"]:
             # A head is padded to a power of two.
             head_dim = int(kernel["case"].rpartition("x")[2])
-            assert 1 <= kernel["multiplies"] <= 1.1 * 2 ** (head_dim - 1).bit_length() / head_dim, kernel
+            # Beside a latent, several warps repeat the small product with its key.
+            excess = 1.2 if "latents" in kernel["case"] else 1.1
+            assert 1 <= kernel["multiplies"] <= excess * 2 ** (head_dim - 1).bit_length() / head_dim, kernel
+        if kernel["kernel"] == "recur_by_chunks":
+            assert (kernel["tensor_cores"], kernel["multiplies"]) == (True, 1), kernel
+        if kernel["kernel"] == "recur_by_tokens":
+            assert kernel["instructions"] < 9, kernel
         if (
             kernel["kernel"] == "attend, decode"
             and kernel["case"].startswith("int")
@@ -110,7 +116,9 @@ def test_every_kernel_fits_the_card_and_is_as_lean_as_the_best_known(arch, match
 @pytest.mark.parametrize("arch", [pytest.param(75, marks=pytest.mark.slow), 86])
 def test_a_decoding_step_can_be_a_cuda_graph_and_nothing_is_compiled_after_the_warm_up(tiny, arch):
     models = [tiny("gemma3"), "fp8", tiny("phi3"), "nf4", tiny("qwen3_moe"), "nf4", tiny("mixtral"), "none"]
-    models += [tiny("qwen3_moe"), "int"]
+    models += [tiny("qwen3_moe"), "int", tiny("qwen3_5_moe"), "nf4", tiny("deepseek_v3"), "int"]
+    if arch == 75:
+        models += [tiny("gemma4_moe"), "nf4", tiny("gemma4_e2b"), "none", tiny("gpt_oss"), "fp8"]
     for model in run_compiling("tests.qkernels.traced_steps", arch, *models):
         assert model["later"] == model["warm"] > 0
         assert model["host_work"] == []

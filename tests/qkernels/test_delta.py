@@ -88,7 +88,7 @@ def test_the_reference_is_the_rule_of_transformers_in_any_steps_and_either_order
 
 
 @pytest.mark.parametrize("by_key_head", [False, True])
-@pytest.mark.sweep(5, of="triton")
+@pytest.mark.sweep(18, of="triton")
 def test_sequences_decode_and_prefill_from_and_to_any_slots(backend, dtype, by_key_head):
     """They decode in place, from zeros, as padding and into a new slot. Then come prompts, one from a shared slot."""
     torch.manual_seed(0)
