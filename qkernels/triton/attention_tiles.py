@@ -1,8 +1,10 @@
 """The tiles of attention: (token, head) pairs by cached tokens. They were chosen as those of `tiles.py` were."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..cache import CacheLayout
+import torch
+
+from ..cache import CACHE_WIDTHS, CacheLayout
 from .launch import Target, next_power_of_2
 from .tiles import Tile
 
@@ -54,4 +56,9 @@ def latent_tile(target: Target, latents: CacheLayout, heads: int, decoding: bool
     if decoding and target.has_tensor_cores_for(latents.dtype):
         # With no values to keep beside the keys, there is room for 8 cached tokens for each warp.
         return AttentionTile(16, 32, stages=5, waves=2)
-    return attention_tile(target, latents, heads, decoding)
+    tile = attention_tile(target, latents, heads, decoding)
+    if target.arch == 75 and latents.dtype == torch.float32:
+        return replace(tile, rows=min(tile.rows, 4))  # for want of shared memory
+    if target.arch == 75 and latents.kind in CACHE_WIDTHS:
+        return replace(tile, rows=min(tile.rows, 8))  # for want of registers
+    return tile

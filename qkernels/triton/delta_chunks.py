@@ -49,15 +49,15 @@ def solve_chunks(
         # Sums from each token on lose less than differences of sums would.
         since = tl.where(later > earlier, log_decays[:, None], 0.0)
         between = tl.exp(tl.cumsum(since, axis=0))
-        inverse = _inverse(tl.where(later > earlier, strengths[:, None] * overlaps * between, 0.0), keys.dtype)
-        mixer_ptrs = mixers_ptr + entries[:, None] * (2 * _CHUNK) + earlier
-        tl.store(mixer_ptrs, inverse * strengths[None, :], real[:, None])
-        tl.store(mixer_ptrs + _CHUNK, tl.where(later >= earlier, scores * between, 0.0), real[:, None])
         from_start, to_end = tl.exp(tl.cumsum(log_decays, axis=0)), tl.exp(tl.sum(since, axis=0))
         # Every thread must have read what this overwrites.
         tl.debug_barrier()
         tl.store(steps_ptr + 2 * entries, from_start, real)
         tl.store(steps_ptr + 2 * entries + 1, to_end, real)
+        mixer_ptrs = mixers_ptr + entries[:, None] * (2 * _CHUNK) + earlier
+        tl.store(mixer_ptrs + _CHUNK, tl.where(later >= earlier, scores * between, 0.0), real[:, None])
+        inverse = _inverse(tl.where(later > earlier, strengths[:, None] * overlaps * between, 0.0), keys.dtype)
+        tl.store(mixer_ptrs, inverse * strengths[None, :], real[:, None])
 
 
 @triton.jit(do_not_specialize=["first_sequence"])
