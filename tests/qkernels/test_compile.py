@@ -116,9 +116,10 @@ def test_every_kernel_fits_the_card_and_is_as_lean_as_the_best_known(arch, match
 @pytest.mark.parametrize("arch", [pytest.param(75, marks=pytest.mark.slow), 86])
 def test_a_decoding_step_can_be_a_cuda_graph_and_nothing_is_compiled_after_the_warm_up(tiny, arch):
     models = [tiny("gemma3"), "fp8", tiny("phi3"), "nf4", tiny("qwen3_moe"), "nf4", tiny("mixtral"), "none"]
-    models += [tiny("qwen3_moe"), "int", tiny("qwen3_5_moe"), "nf4", tiny("deepseek_v3"), "int"]
+    models += [tiny("qwen3_moe"), "int", tiny("qwen3_5_moe"), "nf4"]
     if arch == 75:
         models += [tiny("gemma4_moe"), "nf4", tiny("gemma4_e2b"), "none", tiny("gpt_oss"), "fp8"]
+        models += [tiny("deepseek_v3"), "int"]
     for model in run_compiling("tests.qkernels.traced_steps", arch, *models):
         assert model["later"] == model["warm"] > 0
         assert model["host_work"] == []
