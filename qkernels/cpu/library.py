@@ -55,16 +55,23 @@ class Library:
 
 def pack(arguments: tuple[Argument, ...]) -> bytes:
     """Pack the arguments as a kernel's struct. A tensor, or None, is an `Array`: its address and its type."""
+    # A step that is not replayed comes here for every kernel, so the commonest arguments are tried first.
     fields, layout = list[float](), ""
     for each in arguments:
-        if isinstance(each, int | float):
+        if isinstance(each, int):
             fields.append(each)
-            layout += "q" if isinstance(each, int) else "d"
-            continue
-        tensor, kind = (each.tensor, each.kind) if isinstance(each, Codes) else (each, getattr(each, "dtype", None))
-        assert tensor is None or tensor.is_contiguous()
-        fields += (0 if tensor is None else tensor.data_ptr(), _TYPE_NUMBERS.get(kind, _UNTYPED))
-        layout += "Qq"
+            layout += "q"
+        elif each is None:
+            fields += (0, _UNTYPED)
+            layout += "Qq"
+        elif isinstance(each, float):
+            fields.append(each)
+            layout += "d"
+        else:
+            tensor, kind = (each.tensor, each.kind) if isinstance(each, Codes) else (each, each.dtype)
+            assert tensor.is_contiguous()
+            fields += (tensor.data_ptr(), _TYPE_NUMBERS.get(kind, _UNTYPED))
+            layout += "Qq"
     return struct.pack(layout, *fields)
 
 

@@ -57,9 +57,18 @@ INLINE void fetch_share(NextTile *next) {
     next->fetched = stop;
 }
 
-static void write_totals(const Product *p, const Panel *panel, const floats *totals, count first_token, count tokens) {
-    for (count t = 0; t < tokens; t++) {
-        const count place = (first_token + t) * p->given.matrix.rows + panel->first_row;
-        write_floats(p->given.result, place, (const float *)&totals[t], panel->height);
-    }
+INLINE void write_whole_totals(Type type, char *target, count rows, const floats *totals, count tokens) {
+    ROLLED for (count t = 0; t < tokens; t++)
+        store_as(type, target + t * rows * (bits_of(type) / 8), totals[t]);
+}
+
+COMPILED_ONCE void write_totals(const Product *p, const Panel *panel, const floats *totals, count first_token,
+                                count tokens) {
+    const Array result = p->given.result;
+    const count rows = p->given.matrix.rows, place = first_token * rows + panel->first_row;
+    if (panel->height == LANES)
+        FOR_TYPE(result.type, write_whole_totals, element(result, place), rows, totals, tokens);
+    else
+        for (count t = 0; t < tokens; t++)
+            write_floats(result, place + t * rows, (const float *)&totals[t], panel->height);
 }
