@@ -41,14 +41,14 @@ class Contender(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Qinfer:
-    quant: str
+    quant: str | None  # None is as stored
     ranks: int = 1
     backend: str = "auto"
     quantize_head: bool = False
 
     @property
     def label(self) -> str:
-        return f"qinfer --quant {self.quant} --tp {self.ranks}"
+        return f"qinfer{f' --quant {self.quant}' if self.quant else ''} --tp {self.ranks}"
 
     def import_libraries(self) -> None:
         """Do nothing: this process has its imports, and the workers' count as load time."""

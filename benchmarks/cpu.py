@@ -11,15 +11,17 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import click
 import torch
 
 from qkernels import GRID_KINDS, WeightKind, WeightLayout, load_backend
+from qkernels.codecs import BlockKind
 from qkernels.samples import least_seconds, packed, random_weight, usual_layout
 
 from .contenders import Contender, Loaded, Qinfer, Transformers, describe_machine, in_fresh_process
-from .llama_cpp_peer import LlamaCpp, describe_llama_cpp
+from .llama_cpp_peer import LlamaCpp, as_gguf, describe_llama_cpp
 from .loading import measure as measure_loading
 from .models import as_gptq, model_folder
 
@@ -44,6 +46,7 @@ class _Workload:
     prefill_tokens: int
     contexts: tuple[int, ...]
     rounds: int
+    files: tuple[str, ...]
 
     @property
     def longest(self) -> int:
@@ -54,7 +57,7 @@ def print_matmuls(rounds: int) -> None:
     """Print one-token matmul bandwidths. The figure for weights in the CPU cache shows the compute limit."""
     plain = torch.ones(_STREAMED_BYTES // 4)
     print("| One-token matmul | GB/s | Plain read, GB/s | Ratio | In the cache, GB/s |\n" + "|---" * 5 + "|")
-    kinds: tuple[WeightKind, ...] = ("dense", "fp8", "nf4", "int4", "int8", *GRID_KINDS.values())
+    kinds: tuple[WeightKind, ...] = ("dense", "fp8", "nf4", "int4", "int8", *GRID_KINDS.values(), *get_args(BlockKind))
     for kind in kinds:
         large, small = (usual_layout(kind, rows, 2048, torch.bfloat16) for rows in (8192, 1024))
         streamed, cached = _matmuls(large, _STREAMED_BYTES // large.nbytes, 1), _matmuls(small, 1, 100)
@@ -140,22 +143,37 @@ def print_widths(folder: Path, work: _Workload) -> None:
     )
 
 
+def print_files(folder: Path, work: _Workload) -> None:
+    """Both engines load the same GGUF file. Which attention is llama.cpp's quicker depends on the machine."""
+    for quant in work.files:
+        with as_gguf(folder, quant) as file:
+            _print_pairs([(Qinfer(None), LlamaCpp(quant, flash)) for flash in (True, False)], file, work)
+
+
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1)
-@click.option("--only", type=click.Choice(["matmuls", "formats", "widths"]), help="Measure just this part.")
+@click.option("--only", type=click.Choice(["matmuls", "formats", "widths", "files"]), help="Measure just this part.")
 @click.option("--prefill", default=512, show_default=True, help="The tokens of the prompt that is timed.")
 @click.option("--context", "contexts", default=(128, 1280), multiple=True, show_default=True, help="Decode after this.")
 @click.option("--rounds", default=7, show_default=True, help="Turns for each contender; at most 3 of them in prefill.")
-def main(models: tuple[str, ...], only: str | None, prefill: int, contexts: tuple[int, ...], rounds: int) -> None:
+@click.option("--file", "files", default=("Q4_K_M", "MXFP4"), multiple=True, show_default=True, help="A type of GGUF.")
+def main(
+    models: tuple[str, ...],
+    only: str | None,
+    prefill: int,
+    contexts: tuple[int, ...],
+    rounds: int,
+    files: tuple[str, ...],
+) -> None:
     print(describe_machine(), *[describe_llama_cpp()] if models else [], "", sep="\n")
     if only in (None, "matmuls"):
         print_matmuls(rounds)
     for model in models:
         print(f"\n{model}", flush=True)
         with model_folder(model) as folder:
-            for part, print_part in (("formats", print_formats), ("widths", print_widths)):
+            for part, print_part in (("formats", print_formats), ("widths", print_widths), ("files", print_files)):
                 if only in (None, part):
-                    print_part(folder, _Workload(prefill, contexts, rounds))
+                    print_part(folder, _Workload(prefill, contexts, rounds, files))
 
 
 if __name__ == "__main__":

@@ -23,16 +23,23 @@ def round_trip(weight: Tensor, name: str, importance: Tensor | None) -> Tensor:
 
     If the width is no multiple of the type's block, a few rows are joined. llama.cpp would take a larger type instead.
     """
-    number, block, block_bytes = _type(name)
+    block = _type(name)[1]
     joined = block // math.gcd(weight.shape[1], block)
     rows = weight.reshape(-1, joined * weight.shape[1]).contiguous()
-    importance = None if importance is None else importance.repeat(joined)
-    packed, decoded = torch.empty(rows.numel() // block * block_bytes, dtype=torch.uint8), torch.empty_like(rows)
-    shape = map(ctypes.c_int64, (0, *rows.shape))
-    _library().ggml_quantize_chunk(number, _address(rows), _address(packed), *shape, _address(importance))
+    packed = as_blocks(rows, name, None if importance is None else importance.repeat(joined))
+    decoded = torch.empty_like(rows)
     decode = getattr(_library(), f"dequantize_row_{name.lower().replace('_k', '_K')}")
     decode(_address(packed), _address(decoded), ctypes.c_int64(rows.numel()))
     return decoded.view(weight.shape)
+
+
+def as_blocks(rows: Tensor, name: str, importance: Tensor | None = None) -> Tensor:
+    """Return contiguous float32 rows, which are whole blocks, as the bytes of that type."""
+    number, block, block_bytes = _type(name)
+    packed = torch.empty(len(rows), rows.shape[1] // block * block_bytes, dtype=torch.uint8)
+    shape = map(ctypes.c_int64, (0, *rows.shape))
+    _library().ggml_quantize_chunk(number, _address(rows), _address(packed), *shape, _address(importance))
+    return packed
 
 
 def _type(name: str) -> tuple[int, int, int]:

@@ -7,7 +7,7 @@ import json
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from safetensors import safe_open
 from qinfer.planning.hardware import this_machine
 
 from .contenders import Loaded
+from .ggml_types import as_blocks
 
 _BATCH_TOKENS = 512
 
@@ -37,11 +38,14 @@ def describe_llama_cpp() -> str:
 
 @dataclass(frozen=True, slots=True)
 class LlamaCpp:
+    """A folder is quantized to `quant`, and a GGUF file is loaded as it is."""
+
     quant: str
+    flash_attention: bool = True
 
     @property
     def label(self) -> str:
-        return f"llama.cpp, {self.quant}"
+        return f"llama.cpp, {self.quant}" + ("" if self.flash_attention else ", no flash attention")
 
     def import_libraries(self) -> None:
         _library()
@@ -49,17 +53,11 @@ class LlamaCpp:
     @contextmanager
     def load(self, folder: Path, context: int) -> Iterator[Loaded]:
         llama, cached = _library(), list[int]()
-        with tempfile.TemporaryDirectory(prefix="qinfer-benchmark-") as scratch:
-            plain, quantized = Path(scratch, "plain.gguf"), Path(scratch, "quantized.gguf")
-            _write_gguf(folder, plain)
-            settings = llama.llama_model_quantize_default_params()
-            settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{self.quant}")
-            if llama.llama_model_quantize(bytes(plain), bytes(quantized), ctypes.byref(settings)):
-                raise RuntimeError(f"llama.cpp cannot quantize {folder}")
-            model = llama.llama_model_load_from_file(bytes(quantized), llama.llama_model_default_params())
+        with nullcontext(folder) if folder.is_file() else as_gguf(folder, self.quant) as file:
+            model = llama.llama_model_load_from_file(bytes(file), llama.llama_model_default_params())
         settings = llama.llama_context_default_params()
         settings.n_ctx, settings.n_threads = context, this_machine().cores
-        settings.n_threads_batch = settings.n_threads
+        settings.n_threads_batch, settings.flash_attn_type = settings.n_threads, int(self.flash_attention)
         session = llama.llama_init_from_model(model, settings)
         vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
 
@@ -88,8 +86,26 @@ class LlamaCpp:
             llama.llama_model_free(model)
 
 
-def _write_gguf(folder: Path, path: Path) -> None:
-    """Write a float16 GGUF for timing only: it has no tokenizer, and its heads are not in llama.cpp's order."""
+@contextmanager
+def as_gguf(folder: Path, quant: str) -> Iterator[Path]:
+    """Yield a file for timing only: it has no tokenizer, and its heads are not in llama.cpp's order."""
+    llama = _library()
+    with tempfile.TemporaryDirectory(prefix="qinfer-benchmark-") as scratch:
+        plain, quantized = Path(scratch, "plain.gguf"), Path(scratch, f"{quant}.gguf")
+        # llama.cpp's own recipe gives MXFP4 only to experts.
+        if quant == "MXFP4":
+            _write_gguf(folder, quantized, quant)
+        else:
+            _write_gguf(folder, plain, "F16")
+            settings = llama.llama_model_quantize_default_params()
+            settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{quant}")
+            if llama.llama_model_quantize(bytes(plain), bytes(quantized), ctypes.byref(settings)):
+                raise RuntimeError(f"llama.cpp cannot quantize {folder}")
+            plain.unlink()
+        yield quantized
+
+
+def _write_gguf(folder: Path, path: Path, matrix_type: str) -> None:
     gguf: Any = importlib.import_module("gguf")
     config, writer = json.loads((folder / "config.json").read_bytes()), gguf.GGUFWriter(path, "llama")
     for setting, key in {
@@ -108,9 +124,12 @@ def _write_gguf(folder: Path, path: Path) -> None:
     for file in folder.glob("*.safetensors"):
         with safe_open(file, "pt") as stored:
             for name in stored.offset_keys():
-                tensor = stored.get_tensor(name)
-                values = tensor.half() if tensor.dim() == 2 else tensor.float()
-                writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values.numpy())
+                values, own = stored.get_tensor(name).float(), names.get_name(name, try_suffixes=[".weight"])
+                if values.dim() == 2:
+                    blocks = as_blocks(values, matrix_type).numpy()
+                    writer.add_tensor(own, blocks, raw_dtype=gguf.GGMLQuantizationType[matrix_type])
+                else:
+                    writer.add_tensor(own, values.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

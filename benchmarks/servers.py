@@ -44,9 +44,9 @@ def running(command: Sequence[object]) -> Iterator[Server]:
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(words, stdout=log, stderr=log) as process:
         try:
-            server = Server(process.pid, port)
+            server, deadline = Server(process.pid, port), time.monotonic() + _START_S
             while not _is_healthy(server):
-                if process.poll() is not None:
+                if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise click.ClickException(f"{words[0]} did not start:\n{log.read()[-2000:]}")
                 time.sleep(0.2)
