@@ -106,12 +106,10 @@ class CpuBackend(TorchBackend):
         self, projected: Tensor, rates: Tensor, rule: DeltaRule, state: RecurrentState, batch: StateBatch
     ) -> Tensor:
         result = self._launcher.empty((len(projected), rule.shape.value_heads * rule.shape.value_dim), projected.dtype)
-        self._launcher(
-            "delta_rule",
-            *(result, projected, rates, *rule.shape, rule.by_key_head, rule.convolution, rule.log_decays),
-            *(rule.decay_biases, rule.norm.weight, float(rule.norm.eps), LENGTH_EPS, *state.tensors),
-            *(batch.query_starts, batch.sources, batch.targets, len(batch.sources)),
-        )
+        parameters = rule.convolution, rule.log_decays, rule.decay_biases, rule.norm.weight, float(rule.norm.eps)
+        slots = batch.query_starts, batch.sources, batch.targets, len(batch.sources)
+        inputs = projected, rates, *rule.shape, rule.by_key_head
+        self._launcher("delta_rule", result, *inputs, *parameters, LENGTH_EPS, *state.tensors, *slots)
         return result
 
     def gate(

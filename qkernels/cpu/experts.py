@@ -67,9 +67,7 @@ class JoinedExperts:
         spare_rows = SCRATCH_BYTES["cpu"] // 2 // ((self._room_width + self._rows) * torch.float32.itemsize)
         rows = max(len(routes.chosen), min(choices * self._most_segments, spare_rows))
         room = self._launcher.empty((rows, self._room_width), torch.float32)
-        self._launcher(
-            "multiply_experts",
-            *(*self._fields, routes.choices, routes.counts, result, x.contiguous(), self._rows, x.shape[1]),
-            *(choices // len(x), room, self._launcher.empty((rows, self._rows), dtype), *room.shape),
-        )
+        products = self._launcher.empty((rows, self._rows), dtype)
+        operands = routes.choices, routes.counts, result, x.contiguous(), self._rows, x.shape[1], choices // len(x)
+        self._launcher("multiply_experts", *self._fields, *operands, room, products, rows, self._room_width)
         return result
