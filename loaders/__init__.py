@@ -18,13 +18,15 @@ from .blocks import (
 from .calibration_store import CalibrationStore
 from .errors import OutOfMemoryError, QinferError, first_line
 from .files import user_path
+from .find import find_model
 from .floats import embed, look_up, read_bands, read_bias, read_norm, read_vector
 from .formats import Scheme, StoredMatrix
 from .formats.plain import SCALE_DTYPE
 from .formats.rotated import rotated_width
 from .generation import read_generation_defaults, warn_of_misplaced_overrides
+from .gguf.choice import ChoiceError
 from .headers_only import open_headers_only
-from .hub import VOCABULARY_FILES, ModelSource, find_model
+from .hub import VOCABULARY_FILES, ModelSource
 from .model import StoredModel
 from .rope import Rope
 from .settings import is_bare_utf8, read_json
@@ -46,6 +48,7 @@ __all__ = [
     "Axis",
     "BlockSpec",
     "CalibrationStore",
+    "ChoiceError",
     "DeltaSpec",
     "HfWriter",
     "LatentAttentionSpec",

@@ -8,6 +8,8 @@ from typing import Any
 
 from .errors import QinferError
 from .families import FAMILIES, TEXT_PARTS
+from .gguf.config import config_of
+from .gguf.file import GgufFile
 from .settings import Settings
 
 NO_OVERRIDES: Mapping[str, Any] = MappingProxyType({})
@@ -22,12 +24,14 @@ _OUTER_KEYS = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "t
 _SYNONYMS = ({"dtype", "torch_dtype"}, {"num_experts", "num_local_experts", "n_routed_experts"})
 
 
-def read_text_config(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES) -> Settings:
-    """Read config.json. For a model that also reads images, return the config of its text model.
+def read_text_config(
+    folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES, gguf: GgufFile | None = None
+) -> Settings:
+    """Read config.json, or make one for a GGUF file. For a model that also reads images, return its text model's.
 
     As in vLLM, each key of `overrides` replaces the config's, and those under "text_config" are the text model's.
     """
-    config = Settings.read(folder / "config.json")
+    config = config_of(gguf) if gguf else Settings.read(folder / "config.json")
     if (model_type := str(config.get("model_type"))) in TEXT_PARTS:
         text = Settings(config.path, config.section("text_config"))
         text_type = text.get("model_type") if model_type == "mistral3" else None

@@ -10,14 +10,13 @@ from pathlib import Path
 from .errors import QinferError
 from .settings import Settings
 
-_LOOK_FOR = "Use the model's ordinary Hugging Face checkpoint, or a GPTQ, AWQ, bitsandbytes or FP8 one."
+_LOOK_FOR = "Use the model's ordinary Hugging Face checkpoint, or a GGUF, GPTQ, AWQ, bitsandbytes or FP8 one."
 _SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 _INDEX = ".index.json"
 # Left by trainers and other tools beside the weights.
 _NOT_WEIGHTS = (".*", "*/*", "adapter_model*", "consolidated*", "optimizer*")
 # Unsupported formats: a file pattern that identifies each, and the error message.
 _OTHER_FORMATS = {
-    "*.gguf": f"is in llama.cpp's GGUF format, which qinfer does not read. {_LOOK_FOR}",
     "adapter_config.json": "holds only a LoRA or other PEFT adapter. Merge it into its base model with PEFT's "
     "merge_and_unload() and save_pretrained(), and run the result.",
     "measurement.json": "holds no model, only what EXL2 keeps on its main branch. qinfer does not read EXL2. "

@@ -10,6 +10,8 @@ from typing import Any
 from .config import read_text_config
 from .errors import QinferError
 from .files import user_path
+from .gguf.file import gguf_at
+from .gguf.vocabulary import generation_settings
 from .settings import Settings
 
 _FILE = "generation_config.json"
@@ -69,7 +71,7 @@ def read_generation_defaults(
 
     `config` is the model's config.json, if the caller has it with the user's changes.
     """
-    overrides, config = overrides or {}, config or read_text_config(folder)
+    overrides, config = overrides or {}, config or read_text_config(folder, gguf=gguf_at(folder))
     if is_users := source not in ("auto", "vllm"):
         path = user_path(source) / _FILE
         if not path.is_file():
@@ -106,7 +108,7 @@ def read_generation_defaults(
 
 def warn_of_misplaced_overrides(folder: Path, config_overrides: Mapping[str, Any]) -> None:
     """Warn of overrides of config.json that the model's generation_config.json takes the place of."""
-    if (folder / _FILE).exists() and (keys := sorted(_OBEYED & config_overrides.keys())):
+    if (folder.is_file() or (folder / _FILE).exists()) and (keys := sorted(_OBEYED & config_overrides.keys())):
         logging.getLogger("qinfer").warning(
             f"--hf-overrides has no effect on {', '.join(keys)}, since the model has a {_FILE}. "
             "Use --override-generation-config."
@@ -115,6 +117,8 @@ def warn_of_misplaced_overrides(folder: Path, config_overrides: Mapping[str, Any
 
 def _own_settings(folder: Path, config: Settings) -> Settings:
     """As in transformers, config.json counts only where there is no generation_config.json."""
+    if gguf := gguf_at(folder):
+        return generation_settings(gguf)
     return Settings.read(folder / _FILE) if (folder / _FILE).exists() else config
 
 

@@ -27,7 +27,7 @@ def open_headers_only(source: ModelSource, spec: ModelSpec) -> StoredModel:
     try:
         return StoredModel.open(spec, source.folder, source.read_headers())
     except QinferError as error:
-        if read_manifest(source.folder):
+        if spec.gguf or read_manifest(source.folder):
             raise
         if not isinstance(error, NoWeightsError):
             _log.warning(f"{error} The plan goes by the config alone.")

@@ -1,10 +1,10 @@
-"""Resolves MODEL to a local folder, downloading from the Hugging Face Hub only what is needed."""
+"""Resolves a checkpoint to a local folder, downloading from the Hugging Face Hub only what is needed."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .checkpoint import Headers
@@ -12,15 +12,21 @@ from .converted import MANIFEST, read_manifest
 from .errors import QinferError, first_line
 from .files import WeightFiles, no_model, user_path, weight_files
 from .formats import SETTINGS_FILES
+from .gguf.choice import files_in, holds_only_gguf
+from .gguf.file import GgufFile
 from .hub_cache import FOR_A_MODEL, FOR_A_TOKENIZER, Condition, current_snapshot, has_weights, usable_snapshot
 from .stored import StoredTensor
 from .text_files import VOCABULARY_FILES as VOCABULARY_FILES
 from .text_files import has_vocabulary, tokenizer_files
 
-_LISTING_TIMEOUT_S = 10
+LISTING_TIMEOUT_S = 10
 _HEADERS_AT_ONCE = 8
 _NO_CONFIG = "has no config.json. Use a Hugging Face checkpoint, which has one beside its weights."
 _NO_TOKENIZER = "has no tokenizer. Give --tokenizer a folder or Hub model with tokenizer.json or tokenizer.model."
+
+
+class OnlyGgufError(QinferError):
+    """The repository has GGUF files in place of a checkpoint."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +39,12 @@ class ModelSource:
     cache_dir: str | None = None
     revision: str | None = None
     is_offline: bool = False  # it is a Hub model, and only what is cached can be had
+    gguf: GgufFile | None = field(default=None, compare=False, repr=False)  # if that is what `folder` is
+
+    @property
+    def snapshot(self) -> Path:
+        """A Hub model's folder in the cache, which is named after its commit."""
+        return self.folder
 
     def download_format(self) -> None:
         for name in self.hub_files.intersection([*SETTINGS_FILES, MANIFEST]):
@@ -56,7 +68,7 @@ class ModelSource:
             logging.getLogger("qinfer").warning(files.notice)
         for name in files.tensors:
             self._download(name)
-        self._move_revision()
+        self._move_revision("config.json")
 
     def lacks_weights(self) -> bool:
         return not all((self.folder / name).exists() for name in self._weight_files().tensors)
@@ -65,7 +77,7 @@ class ModelSource:
         """Fetch only the headers of the weight files. There are none to fetch if all the files are here."""
         names = [name for name in self._weight_files().tensors if name.endswith(".safetensors")]
         names = names if self.lacks_weights() else []
-        with _hub_errors(self.name), ThreadPoolExecutor(_HEADERS_AT_ONCE) as threads:
+        with hub_errors(self.name), ThreadPoolExecutor(_HEADERS_AT_ONCE) as threads:
             return dict(zip(names, threads.map(self._read_header, names), strict=True))
 
     def _read_header(self, file_name: str) -> list[StoredTensor]:
@@ -88,24 +100,24 @@ class ModelSource:
             )
         return files
 
-    def _move_revision(self) -> None:
+    def _move_revision(self, file_name: str) -> None:
         """Point the cache's revision at this snapshot, now that it is complete. Fetching by revision does that."""
-        if self.hub_files and current_snapshot(self.folder.parents[1], self.revision) != self.folder:
+        if self.hub_files and current_snapshot(self.snapshot.parents[1], self.revision) != self.snapshot:
             from huggingface_hub import hf_hub_download
 
             # The model is here, so a failure only leaves the earlier snapshot for use offline.
-            with suppress(QinferError), _hub_errors(self.name):
-                hf_hub_download(self.name, "config.json", revision=self.revision, cache_dir=self.cache_dir)
+            with suppress(QinferError), hub_errors(self.name):
+                hf_hub_download(self.name, file_name, revision=self.revision, cache_dir=self.cache_dir)
 
     def _download(self, file_name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
-        # A snapshot folder is named after its commit; asking for that keeps the files together.
-        with _hub_errors(self.name):
-            return Path(hf_hub_download(self.name, file_name, revision=self.folder.name, cache_dir=self.cache_dir))
+        # Asking for the snapshot's commit keeps the files together.
+        with hub_errors(self.name):
+            return Path(hf_hub_download(self.name, file_name, revision=self.snapshot.name, cache_dir=self.cache_dir))
 
 
-def find_model(model: str, revision: str | None = None, cache_dir: str | None = None) -> ModelSource:
+def find_checkpoint(model: str, revision: str | None = None, cache_dir: str | None = None) -> ModelSource:
     if folder := _local_folder(model, "config.json and the weights"):
         return ModelSource(model, _model_folder(folder, revision), cache_dir=cache_dir)
     source = _find_on_hub(model, revision, cache_dir, ["config.json"], _NO_CONFIG, FOR_A_MODEL)
@@ -152,6 +164,12 @@ def _model_folder(folder: Path, revision: str | None) -> Path:
     return folder
 
 
+def repository_folder(name: str, cache_dir: str | None) -> Path:
+    from huggingface_hub import constants
+
+    return user_path(cache_dir or constants.HF_HUB_CACHE).absolute() / f"models--{name.replace('/', '--')}"
+
+
 def _find_on_hub(
     name: str,
     revision: str | None,
@@ -162,30 +180,35 @@ def _find_on_hub(
 ) -> ModelSource:
     """Find a snapshot, and download the first of `first_files` that it has. Without the Hub, look in the cache."""
     # Workers import this package too, and have no use for the Hub's client.
-    from huggingface_hub import constants, hf_hub_download, model_info
+    from huggingface_hub import hf_hub_download, model_info
 
-    repository = user_path(cache_dir or constants.HF_HUB_CACHE).absolute() / f"models--{name.replace('/', '--')}"
-    with _hub_errors(name):
+    repository = repository_folder(name, cache_dir)
+    with hub_errors(name):
         try:
-            listing = model_info(name, revision=revision, timeout=_LISTING_TIMEOUT_S)
+            listing = model_info(name, revision=revision, timeout=LISTING_TIMEOUT_S)
             files = frozenset(file.rfilename for file in listing.siblings or [])
-            first = next(filter(files.__contains__, first_files), None)
+            is_gguf = conditions is FOR_A_MODEL and holds_only_gguf(files)
+            first = None if is_gguf else next(filter(files.__contains__, first_files), None)
             # Fetching by revision would move it away from a complete snapshot, which other tools need offline too.
             earlier = current_snapshot(repository, revision)
             wanted = listing.sha if listing.sha and earlier and has_weights(earlier) else revision
             path = first and hf_hub_download(name, first, revision=wanted, cache_dir=cache_dir)
         except Exception:
             cached = usable_snapshot(repository, revision, conditions)
-            if not (cached and any((cached / each).exists() for each in first_files)):
-                raise
-            return ModelSource(name, cached, cache_dir=cache_dir, is_offline=True)
+            is_gguf = conditions is FOR_A_MODEL and cached is not None and holds_only_gguf(files_in(cached))
+            if not is_gguf:
+                if not (cached and any((cached / each).exists() for each in first_files)):
+                    raise
+                return ModelSource(name, cached, cache_dir=cache_dir, is_offline=True)
+    if is_gguf:
+        raise OnlyGgufError(f"{name} has only GGUF files. Name one, as in {name}:Q4_K_M.")
     if not path:
         raise no_model(name, files, otherwise)
     return ModelSource(name, Path(path).parent.absolute(), files, cache_dir, revision)
 
 
 @contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+def hub_errors(name: str) -> Iterator[None]:
     try:
         yield
     # The Hub's client passes on the errors of whichever HTTP library it uses.

@@ -16,6 +16,7 @@ from .converted import ConvertedCheckpoint, Manifest, read_manifest
 from .errors import QinferError
 from .formats import Format, Module, PlainMatrix, StoredMatrix
 from .formats.rotated import FACTOR_DTYPE, HeldFactors, MissingFactors, part_of, rotated_width
+from .gguf.views import open_gguf
 from .spec import ModelSpec
 from .stored import FLOATS, MISMATCH, TYPE_NAMES, StoredTensor
 
@@ -81,6 +82,8 @@ class StoredModel:
     @classmethod
     def open(cls, spec: ModelSpec, folder: Path, headers: Headers | None = None) -> Self:
         """Open the model in a folder. If `headers` is given, even empty, no tensor values are read."""
+        if spec.gguf:
+            return cls(spec, open_gguf(spec, folder, headers is None), None, reads_values=headers is None)
         manifest, remote = read_manifest(folder), headers or {}
         if manifest:
             return cls(spec, ConvertedCheckpoint(folder, manifest, remote), manifest, reads_values=headers is None)
@@ -96,7 +99,7 @@ class StoredModel:
     @property
     def files(self) -> set[Path]:
         """The files that determine the model's outputs: the config and the checkpoint's files."""
-        return {self.folder / "config.json", *self._checkpoint.files}
+        return {self.folder if self.spec.gguf else self.folder / "config.json", *self._checkpoint.files}
 
     @property
     def lookup_tables(self) -> list[str]:

@@ -121,6 +121,8 @@ def _longrope(rope: Settings, periods: Tensor, context: int) -> Rope:
         _floats(1 / (periods.new_tensor(rope.numbers(key, len(periods))) * periods))
         for key in ("short_factor", "long_factor")
     )
+    if short == long:  # as for a GGUF file's divisors
+        return Rope(short, rope.number("attention_factor", amplitude))
     return Rope(short, rope.number("attention_factor", amplitude), long_after=original_context, long_frequencies=long)
 
 

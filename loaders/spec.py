@@ -16,6 +16,9 @@ from .converted import read_manifest
 from .errors import QinferError
 from .families import FAMILIES, TEXT_PARTS, Family
 from .formats import Format, read_format
+from .gguf.config import GgufIndex, is_quantized
+from .gguf.file import GgufFile, gguf_at
+from .gguf.matrices import Gguf
 from .rope import Rope, read_rope
 from .settings import LARGEST_COUNT, Settings
 
@@ -49,6 +52,7 @@ class ModelSpec:
     dtype: torch.dtype | None
     # The text model's config.json, with the user's overrides and without the family's defaults.
     config: Settings = field(compare=False, repr=False)
+    gguf: GgufIndex | None = field(default=None, compare=False, repr=False)
 
     @cached_property
     def pools(self) -> tuple[Pool, ...]:
@@ -81,12 +85,19 @@ class ModelSpec:
         return self.hidden_size + len(self.layers) * self.layer_input_width
 
 
-def read_spec(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES) -> ModelSpec:
+def read_spec(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES, gguf: GgufFile | None = None) -> ModelSpec:
+    """Read a model's config. `gguf` is needed only for a GGUF file that is not downloaded yet."""
+    gguf = gguf or gguf_at(folder)
     # The manifest comes first: a later version of the format may need a later config.
-    manifest, written = read_manifest(folder), read_text_config(folder, overrides)
-    quantization, family = manifest.format if manifest else read_format(written), _family_of(written)
-    if manifest and "quantization_config" in overrides:
-        written.refuse("quantization_config", "left alone, since a converted folder has its own")
+    manifest, written = read_manifest(folder), read_text_config(folder, overrides, gguf)
+    if (manifest or gguf) and "quantization_config" in overrides:
+        owner = "a GGUF file" if gguf else "a converted folder"
+        written.refuse("quantization_config", f"left alone, since {owner} has its own")
+    if gguf:
+        quantization: Format | None = Gguf() if is_quantized(gguf) else None
+    else:
+        quantization = manifest.format if manifest else read_format(written)
+    family = _family_of(written)
     if manifest and manifest.format.quantization == "none":
         quantization = None
     warn_of_unused_rope_keys(written)
@@ -117,6 +128,7 @@ def read_spec(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES) -> Mode
         biased_parts=frozenset({*family.biased, *switched_on}),
         dtype=_DTYPES.get(config.text("dtype", config.text("torch_dtype", "")).removeprefix("torch.")),
         config=written,
+        gguf=gguf and GgufIndex.of(gguf),
     )
 
 

@@ -31,7 +31,7 @@ def tokenizer_files(present: Iterable[str], with_spares: bool = False) -> list[s
 
 
 def tokenizer_files_in(folder: Path) -> list[str]:
-    paths = (*folder.iterdir(), *folder.glob(f"{_TEMPLATE_FOLDER}/*"))
+    paths = (*folder.glob("*"), *folder.glob(f"{_TEMPLATE_FOLDER}/*"))
     return tokenizer_files((str(path.relative_to(folder)) for path in paths if path.is_file()), with_spares=True)
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..families import TEXT_PARTS
+from ..gguf.file import gguf_at
+from ..gguf.vocabulary import generation_settings
 from ..model import StoredModel
 from ..settings import is_bare_utf8, read_json
 from ..text_files import tokenizer_files_in
@@ -36,11 +38,15 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 def write_text_files(model: StoredModel, folder: Path, config_additions: Mapping[str, Any]) -> list[Path]:
     """Write the config with its overrides, and copy the tokenizer. Return the files at the top of the folder."""
     config = {key: value for key, value in model.spec.config.values.items() if key not in _OUTDATED_KEYS}
-    if read_json(model.folder / "config.json").get("model_type") in TEXT_PARTS:
+    gguf = gguf_at(model.folder)
+    if not gguf and read_json(model.folder / "config.json").get("model_type") in TEXT_PARTS:
         logging.getLogger("qinfer").warning("The model also reads images. Only its text part is converted.")
         config["architectures"] = list(filter(None, [model.spec.family.text_class]))
     written = [folder / "config.json"]
     write_json(written[0], config | {"tie_word_embeddings": model.head is None, **config_additions})
+    if gguf:
+        written.append(folder / "generation_config.json")
+        write_json(written[-1], generation_settings(gguf).values)
 
     sources = {name: model.tokenizer_folder / name for name in tokenizer_files_in(model.tokenizer_folder)}
     if (generation := model.folder / "generation_config.json").exists():

@@ -1,10 +1,12 @@
 """Finds a model, plans its shards and checks that it fits. No weight is loaded."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ..config.options import Options
 from ..loaders import (
+    ChoiceError,
     ModelSource,
     ModelSpec,
     QinferError,
@@ -30,8 +32,14 @@ class LoadPlan:
     budget: Budget
 
 
-def find_source(options: Options) -> ModelSource:
-    return find_model(options.model, options.revision, options.download_dir)
+def find_source(options: Options, machine: Machine | None = None) -> ModelSource:
+    """Find the model. If the user must choose a GGUF file, say which fit `machine`, which defaults to this one."""
+    try:
+        return find_model(options.model, options.revision, options.download_dir)
+    except ChoiceError as error:
+        with suppress(QinferError):
+            error.args = (_which_fit(error, options, machine),)
+        raise
 
 
 def checked_spec(source: ModelSource, options: Options) -> ModelSpec:
@@ -40,7 +48,7 @@ def checked_spec(source: ModelSource, options: Options) -> ModelSpec:
     if options.rope_scaling:
         overrides["rope_scaling"] = options.rope_scaling
     try:
-        spec = read_spec(source.folder, overrides)
+        spec = read_spec(source.folder, overrides, source.gguf)
     except QinferError as error:
         if not overrides:
             raise
@@ -82,6 +90,24 @@ def plan_load(model: StoredModel, options: Options, machines: Sequence[Machine] 
     if not budget.fits:
         raise refusal(sizer, budget)
     return LoadPlan(model, budget)
+
+
+def _which_fit(error: ChoiceError, options: Options, machine: Machine | None) -> str:
+    """Each header is a long download, so one file is planned, and the room that it leaves decides for all."""
+    where, machine = "these cards" if machine else "this machine", machine or this_machine(options.device != "cpu")
+    if len(machine.gpus) > options.pp_size and not options.tp_size_given:
+        options = replace(options, tp_size=len(machine.gpus) // options.pp_size, tp_size_given=True)
+        where += f" with --tp {options.tp_size}"
+    sample = min(error.choices, key=lambda each: (each.grows, each.nbytes))
+    source = find_model(f"{error.place}:{sample.tag}", options.revision, options.download_dir)
+    assert source.gguf
+    budget = budget_for(Sizer(open_headers_only(source, checked_spec(source, options))), options, [machine])
+    sharers, weight_bytes = budget.placement.sharers, sum(plan.weight_bytes for plan in budget.plans)
+    spare = sum(budget.allowed_bytes(own[0]) - budget.needed_bytes(own, budget.least_context) for own in sharers)
+    most = sample.held_bytes(source.gguf) * (1 + spare / weight_bytes)
+    fitting = [each for each in error.choices if each.held_bytes(source.gguf) <= most]
+    named = "all" if fitting == error.choices else ", ".join(each.tag for each in fitting) or "none"
+    return error.message(f"By their sizes, {named} would fit {where}. ", fitting)
 
 
 def budget_for(sizer: Sizer, options: Options, machines: Sequence[Machine]) -> Budget:

@@ -23,7 +23,7 @@ def convert(options: Options, out: str, as_hf: bool = False, force: bool = False
     destination, source = Destination(out, force), find_source(options)
     other_inputs = [options.gptq.calibration] if options.gptq.calibration else []
     destination.check(source.folder, other_inputs)
-    if options.quantization == "auto" and read_spec(source.folder).format is None:
+    if options.quantization == "auto" and read_spec(source.folder, gguf=source.gguf).format is None:
         raise QinferError(
             "--quant auto picks by the cards, which convert does not know. `qinfer plan` says which format fits them."
         )

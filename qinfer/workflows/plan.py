@@ -117,7 +117,7 @@ def forecast(
     host_bandwidth = ram_gb_per_s and 1e9 * ram_gb_per_s
     if ram_gb_per_s is not None:
         number("--ram-bandwidth", ram_gb_per_s, 0, above_low=True)
-    source = find_source(options)
+    source = find_source(options, machine if cards else None)
     sizer = Sizer(open_headers_only(source, checked_spec(source, options)))
     options = replace(options, quantization=options.quantization or "auto")
     if machine.gpus and not options.tp_size_given:

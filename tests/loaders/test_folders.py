@@ -165,8 +165,7 @@ def test_a_models_folder_in_the_hubs_cache_leads_to_its_snapshot(tiny, tmp_path)
 @pytest.mark.parametrize(
     ("files", "words"),
     [
-        (["model.Q4_K_M.gguf"], "GGUF.*Hugging Face checkpoint"),
-        (["config.json", "model.Q4_K_M.gguf"], "GGUF"),
+        (["config.json", "model.Q4_K_M.gguf"], "is no GGUF file"),
         (["adapter_config.json", "adapter_model.safetensors"], "adapter.*merge_and_unload"),
         (["config.json", "adapter_config.json", "adapter_model.bin"], "adapter"),
         (["params.json", "consolidated.00.pth"], "Meta's or Mistral's own format"),
@@ -183,12 +182,12 @@ def test_a_folder_that_holds_something_else_is_explained(tiny, tmp_path, files, 
         LLM(tmp_path)
 
 
-def test_a_gguf_file_and_unlabelled_exl2_tensors_are_named(emptied):
+def test_a_cut_gguf_file_and_unlabelled_exl2_tensors_are_named(emptied):
     folder, tensors = emptied
     exl2 = {re.sub(r"_proj\.weight", "_proj.q_weight", name): each for name, each in tensors.items()}
     save_file(exl2, folder / "output.safetensors")
     (folder / "model.gguf").write_bytes(b"GGUF")
-    for model, words in [(folder, "EXL2"), (folder / "model.gguf", "GGUF")]:
+    for model, words in [(folder, "EXL2"), (folder / "model.gguf", "truncated")]:
         with pytest.raises(QinferError, match=words):
             LLM(model)
 

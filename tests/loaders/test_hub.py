@@ -112,7 +112,7 @@ def test_a_quantizers_own_settings_file_is_fetched_and_a_wrong_quant_is_refused_
 
 @pytest.mark.parametrize(
     ("removed", "added", "words"),
-    [("model.safetensors", "pytorch_model.bin", "pickles.*hf download"), ("config.json", "model.Q4_0.gguf", "GGUF")],
+    [("model.safetensors", "pytorch_model.bin", "pickles.*hf download"), ("config.json", "params.json", "own format")],
 )
 def test_pickles_and_other_formats_are_not_fetched(hub, removed, added, words):
     hub.files[added] = hub.files.pop(removed)
