@@ -52,7 +52,7 @@ class _AssumedMatrix(StoredMatrix):
 
 
 class _ConfiguredModel(StoredModel):
-    """A model known only from its config. Assumes that quantization skips the routers, embedding and head."""
+    """A model known only from its config. Assumes that quantization skips the routers and unlisted tables."""
 
     def _holds(self, module: str) -> bool:
         return not (self.spec.tied_head and module == self.spec.family.head)
@@ -63,6 +63,7 @@ class _ConfiguredModel(StoredModel):
     def _open(self, module: Module) -> StoredMatrix:
         family = self.spec.family
         is_in_a_layer = module.name.startswith(family.layer.partition("{")[0])
-        if self.spec.format and is_in_a_layer and not module.name.endswith(family.routers):
-            return _AssumedMatrix(module, *self.spec.format.usual_layout(module, self.dtype))
+        is_layer_matrix, stored_as = is_in_a_layer and not module.name.endswith(family.routers), self.spec.format
+        if stored_as and (is_layer_matrix or (module.name == family.head and stored_as.lists_head(family.head))):
+            return _AssumedMatrix(module, *stored_as.usual_layout(module, self.dtype))
         return _AssumedMatrix(module, WeightLayout("dense", module.rows, module.columns, self.dtype))

@@ -243,7 +243,7 @@ class StoredModel:
                 f"{folder} is quantized as EXL2, which qinfer does not read. Use the model's 16-bit checkpoint with "
                 "--quant, or a GPTQ or AWQ one."
             )
-        for suffix in ("qweight", "weight_packed", "weight.absmax", "weight_scale", "weight_scale_inv"):
+        for suffix in ("qweight", "weight_packed", "weight.absmax", "SCB", "weight_scale", "weight_scale_inv"):
             if not (self._format or self._unquantized) and f"{module.name}.{suffix}" in self._checkpoint:
                 raise QinferError(
                     f"{folder} has the quantized tensor {module.name}.{suffix}, but no settings that say how to read "

@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 from ..errors import QinferError
 from ..settings import Settings
+from .auto_round import AutoRound
 from .awq import Awq
 from .bnb import Bitsandbytes
 from .compressed_tensors import CompressedTensors
 from .format import Format, Module, StoredMatrix
 from .fp8 import Fp8
 from .gptq import Gptq
-from .modelopt import read_modelopt
+from .modelopt import Modelopt
 from .mxfp4 import Mxfp4
 from .native import Native, NativeMatrix, Scheme
 from .plain import DecodedMatrix, PlainMatrix
@@ -34,7 +35,9 @@ _READERS: dict[str, Callable[[Settings], Format]] = {
     "bitsandbytes": Bitsandbytes.read,
     "fp8": Fp8.read,
     "fbgemm_fp8": Fp8.read,
-    "modelopt": read_modelopt,
+    "modelopt": Modelopt.read,
+    "auto-round": AutoRound.read,
+    "intel/auto-round": AutoRound.read,
     "mxfp4": Mxfp4.read,
     "compressed-tensors": CompressedTensors.read,
 }
@@ -61,7 +64,7 @@ def read_format(config: Settings) -> Format | None:
     if method not in _READERS:
         raise QinferError(
             f"{config.path.parent} is quantized as {_SHOWN_AS.get(method, method)}, which qinfer does not read. Use "
-            "the model's 16-bit checkpoint with --quant, or a GPTQ, AWQ, NF4, FP8 or compressed-tensors one."
+            "the model's 16-bit checkpoint with --quant, or a GPTQ, AWQ, GGUF, NVFP4, NF4 or FP8 one."
         )
     return _READERS[method](settings)
 

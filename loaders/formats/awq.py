@@ -17,6 +17,7 @@ from ..stored import StoredTensor
 from .format import Format, Module, StoredMatrix
 from .gptqmodel import module_settings
 from .integers import IntegerMatrix, integer_layout, transposed_scales, usual_integer_layout
+from .targets import SKIPPED_KEYS, is_listed, read_patterns
 from .words import Packing
 
 _PACKING = Packing(4)
@@ -42,6 +43,7 @@ class AwqMatrix(IntegerMatrix):
 @dataclass(frozen=True)
 class Awq(Format):
     group_size: int
+    skipped: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
@@ -53,13 +55,16 @@ class Awq(Format):
                 each.one_of(key, ("gemm", "GEMM"), "gemm")
         if settings.get("backend") == "llm-awq":
             settings.refuse("backend", "any but llm-awq, whose layout qinfer does not read")
-        return cls(settings.count(settings.first_of("group_size", "q_group_size"), 128, least=-1))
+        size = settings.count(settings.first_of("group_size", "q_group_size"), 128, least=-1)
+        return cls(size, read_patterns(settings, *SKIPPED_KEYS))
 
     @property
     def names(self) -> tuple[str, ...]:
         return ("awq",)
 
     def usual_layout(self, module: Module, dtype: torch.dtype) -> tuple[WeightLayout, bool]:
+        if is_listed(module.name, self.skipped):
+            return super().usual_layout(module, dtype)
         return usual_integer_layout(module, 4, self.group_size, torch.float16), False
 
     def matrix(self, checkpoint: Checkpoint, module: Module) -> StoredMatrix | None:

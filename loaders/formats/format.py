@@ -96,6 +96,10 @@ class Format(ABC):
         """Return a module's layout, and whether it has act-order, going by the settings alone."""
         return WeightLayout("dense", module.rows, module.columns, dtype), False
 
+    def lists_head(self, head: str) -> bool:
+        """True if the settings name the head, so that `usual_layout` knows of it. Most quantizers leave it alone."""
+        return False
+
     def corrected(self, samples: Iterable[StoredMatrix]) -> Self:
         """Correct any settings that a sample of the checkpoint's matrices contradicts."""
         return self

@@ -19,6 +19,7 @@ from ..settings import Settings
 from ..stored import FLOATS, MISMATCH, StoredTensor
 from .format import Format, Module, StoredMatrix
 from .gptqmodel import module_settings
+from .targets import SKIPPED_KEYS, is_listed, read_patterns
 
 # What transformers assumes if the settings have no "weight_block_size".
 USUAL_BLOCK = (128, 128)
@@ -61,6 +62,7 @@ class Fp8(Format):
     blocks: tuple[tuple[int, int], ...]
     # As in GPTQModel, where scales divide the codes, and blocks are always whole.
     divides: bool = False
+    skipped: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
@@ -72,13 +74,15 @@ class Fp8(Format):
             for key in ("format", "checkpoint_format", "fmt"):
                 each.one_of(key, _E4M3, "e4m3")
         divides = "weight_scale_semantics" in settings or "weight_scale_method" in settings
-        return cls(read_block(settings, "weight_block_size"), divides)
+        return cls(read_block(settings, "weight_block_size"), divides, read_patterns(settings, *SKIPPED_KEYS))
 
     @property
     def names(self) -> tuple[str, ...]:
         return ("fp8",)
 
     def usual_layout(self, module: Module, dtype: torch.dtype) -> tuple[WeightLayout, bool]:
+        if is_listed(module.name, self.skipped):
+            return super().usual_layout(module, dtype)
         return _layout(module, self.blocks[0][1] if self.blocks else module.columns), False
 
     def matrix(self, checkpoint: Checkpoint, module: Module) -> StoredMatrix | None:

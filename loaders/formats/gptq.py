@@ -31,6 +31,7 @@ from .integers import (
     transposed_scales,
     usual_integer_layout,
 )
+from .targets import is_listed
 from .words import WIDTHS, Packing
 
 _log = logging.getLogger("qinfer")
@@ -88,6 +89,8 @@ class Gptq(Format):
     version: int
     planar: bool
     old_3_bit_offsets: bool
+    always_continuous: bool  # as in auto-round, which packs 5, 6 and 7 bits like the other widths
+    skipped: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
@@ -107,6 +110,8 @@ class Gptq(Format):
             version=_VERSIONS[label],
             planar=label == "gptq_p",
             old_3_bit_offsets=release is not None and tuple(map(int, release.groups())) < (6, 1),
+            always_continuous=settings.get("provider") == "auto-round" or "autoround_version" in settings,
+            skipped=tuple(f"re:{rule[2:]}" for rule in settings.section("dynamic") if rule.startswith("-:")),
         )
 
     @property
@@ -122,7 +127,10 @@ class Gptq(Format):
                 "is an embedding in GPTQModel's layout, which qinfer does not read", "Use one with a 16-bit embedding."
             )
         word_bits = 8 * qweight.expect(_WORDS).dtype.itemsize
-        packings = [gptq_packing(bits, self.planar, word_bits) for bits in (self.bits, *WIDTHS)]
+        packings = [
+            Packing(bits) if self.always_continuous else gptq_packing(bits, self.planar, word_bits)
+            for bits in (self.bits, *WIDTHS)
+        ]
         packing = stored_packing(qweight, 0, module.columns, packings)
         qweight.expect(_WORDS, (packing.words_for(module.columns), module.rows))
         scales, groups = transposed_scales(checkpoint, module)
@@ -142,6 +150,8 @@ class Gptq(Format):
         )
 
     def usual_layout(self, module: Module, dtype: torch.dtype) -> tuple[WeightLayout, bool]:
+        if is_listed(module.name, self.skipped):
+            return super().usual_layout(module, dtype)
         return usual_integer_layout(module, self.bits, self.group_size, torch.float16), self.act_order
 
     def corrected(self, samples: Iterable[StoredMatrix]) -> Self:

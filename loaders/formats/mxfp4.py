@@ -27,16 +27,13 @@ class Mxfp4Matrix(StoredMatrix):
             raise codes.error(f"is MXFP4, which cannot have {module.columns} columns", MISMATCH)
         codes.expect(("U8",), (module.rows, module.columns // 2))
         exponents.expect(("U8", "F8_E8M0"), (module.rows, module.columns // _GROUP))
-        return cls(module, _layout(module), codes, exponents)
+        return cls(module, mxfp4_layout(module), codes, exponents)
 
     def read_rows(self, rows: range, device: torch.device) -> Weight:
-        codes, exponents = self.codes.read_rows(rows).to(device), self.exponents.read_rows(rows).view(torch.uint8)
+        codes, exponents = read_codes(self.codes, rows, device), self.exponents.read_rows(rows).view(torch.uint8)
         if (exponents == _NAN_EXPONENT).any():
             raise self.exponents.error("holds NaN")
-        # On disk, the even column is in the low half of a byte.
-        return QuantizedWeight(
-            "mxfp4", self.layout.columns, Groups(_GROUP), codes << 4 | codes >> 4, exponents.to(device)
-        )
+        return QuantizedWeight("mxfp4", self.layout.columns, Groups(_GROUP), codes, exponents.to(device))
 
 
 @dataclass(frozen=True)
@@ -54,8 +51,14 @@ class Mxfp4(Format):
         return Mxfp4Matrix.of(module, codes, checkpoint[f"{module.name}.weight_scales"]) if codes else None
 
     def usual_layout(self, module: Module, dtype: torch.dtype) -> tuple[WeightLayout, bool]:
-        return (_layout(module), False) if ".experts." in module.name else super().usual_layout(module, dtype)
+        return (mxfp4_layout(module), False) if ".experts." in module.name else super().usual_layout(module, dtype)
 
 
-def _layout(module: Module) -> WeightLayout:
+def read_codes(codes: StoredTensor, rows: range, device: torch.device) -> torch.Tensor:
+    """Read 4-bit floats. On disk, the even column is in the low half of a byte."""
+    stored = codes.read_rows(rows).to(device)
+    return stored << 4 | stored >> 4
+
+
+def mxfp4_layout(module: Module) -> WeightLayout:
     return WeightLayout("mxfp4", module.rows, module.columns, torch.uint8, Groups(_GROUP))

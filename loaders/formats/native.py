@@ -85,7 +85,7 @@ class Native(Format):
         if CODECS[scheme.kind].is_rotated:
             layout = rotated_layout(scheme.kind, module.rows, module.columns)
         else:
-            scales = checkpoint[f"{module.name}.scales"].expect(FLOATS)
+            scales = checkpoint[f"{module.name}.scales"].expect([*FLOATS, "U8"] if scheme.kind == "mxfp4" else FLOATS)
             layout = WeightLayout(scheme.kind, module.rows, module.columns, scales.dtype, scheme.groups)
         tensors = {
             suffix: checkpoint[f"{module.name}.{suffix}"].expect([TYPE_NAMES[each.dtype]], tuple(each.shape))

@@ -1,5 +1,6 @@
 """Unquantized matrices, and changing a matrix's kind as it is read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,6 +19,13 @@ def quantized_layout(dense: WeightLayout, kind: WeightKind, groups: Groups) -> W
     return replace(dense, kind=kind, dtype=dtype, groups=groups)
 
 
+def read_quantized(layout: WeightLayout, rows: range, read: Callable[[range], torch.Tensor]) -> Weight:
+    """Return these rows as the layout's kind. A few more are read if its blocks run on from row to row."""
+    unit = layout.codec.row_alignment(layout.columns)
+    first, stop = rows.start - rows.start % unit, min(rows.stop + -rows.stop % unit, layout.rows)
+    return quantize_as(layout.kind, read(range(first, stop))).slice_rows(slice(rows.start - first, rows.stop - first))
+
+
 @dataclass(frozen=True)
 class PlainMatrix(StoredMatrix):
     """A float matrix, quantized to `layout.kind` as it is read. Scales come from whole rows, before any cut."""
@@ -33,10 +41,7 @@ class PlainMatrix(StoredMatrix):
         return replace(self, layout=quantized_layout(self.layout, kind, groups))
 
     def read_rows(self, rows: range, device: torch.device) -> Weight:
-        unit = self.layout.codec.row_alignment(self.layout.columns)
-        first, stop = rows.start - rows.start % unit, min(rows.stop + -rows.stop % unit, self.layout.rows)
-        weight = quantize_as(self.layout.kind, self.values.read_rows(range(first, stop)).to(device))
-        return weight.slice_rows(slice(rows.start - first, rows.stop - first))
+        return read_quantized(self.layout, rows, lambda band: self.values.read_rows(band).to(device))
 
     def read_window(self, rows: range, columns: range, device: torch.device) -> Weight:
         if not self.layout.codec.is_quantized:

@@ -1,4 +1,4 @@
-"""NF4 as bitsandbytes stores it; loaders/formats/bnb.py describes the tensors."""
+"""NF4 or FP4 as bitsandbytes stores them; loaders/formats/bnb.py describes the tensors."""
 
 import json
 import math
@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qkernels import NF4_BLOCK, NF4_LEVELS, QuantizedWeight, pack_nibbles, unpack_nibbles
+from qkernels import NF4_BLOCK, QuantizedWeight, pack_nibbles, unpack_nibbles
 
+from ..formats.bnb import LEVELS
 from ..tensor_file import Blanks, blank, write_rows
 from .encoding import Encoding, Export, Targets, cannot_export
 
-_STATE = "weight.quant_state.bitsandbytes__nf4"
-
 
 class BitsandbytesEncoding(Encoding):
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, kind: str, dtype: torch.dtype) -> None:
+        self._kind, self._state_name = kind, f"weight.quant_state.bitsandbytes__{kind}"
         self._dtype_name = str(dtype).removeprefix("torch.")
 
     def blanks(self, module: Export) -> Blanks:
@@ -25,8 +25,8 @@ class BitsandbytesEncoding(Encoding):
         return {
             "weight": blank(torch.uint8, math.ceil(size / 2), 1),
             "weight.absmax": blank(torch.float32, math.ceil(size / NF4_BLOCK)),
-            "weight.quant_map": blank(torch.float32, len(NF4_LEVELS)),
-            _STATE: blank(torch.uint8, len(self._state(module))),
+            "weight.quant_map": blank(torch.float32, len(LEVELS[self._kind])),
+            self._state_name: blank(torch.uint8, len(self._state(module))),
         }
 
     def write_band(self, module: Export, band: range, targets: Targets) -> None:
@@ -45,15 +45,15 @@ class BitsandbytesEncoding(Encoding):
             cannot_export(f"the scales of {module.name} do not fall on blocks of {NF4_BLOCK}")
         write_rows(targets["weight.absmax"], largest, first // NF4_BLOCK)
         if not band.start:
-            write_rows(targets["weight.quant_map"], torch.tensor(NF4_LEVELS))
-            write_rows(targets[_STATE], self._state(module))
+            write_rows(targets["weight.quant_map"], torch.tensor(LEVELS[self._kind]))
+            write_rows(targets[self._state_name], self._state(module))
 
     def finish(self, targets: Sequence[Targets], unquantized: Sequence[str]) -> dict[str, Any]:
         return {
             "quant_method": "bitsandbytes",
             "load_in_4bit": True,
             "load_in_8bit": False,
-            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_quant_type": self._kind,
             "bnb_4bit_compute_dtype": self._dtype_name,
             "bnb_4bit_quant_storage": "uint8",
             "bnb_4bit_use_double_quant": False,
@@ -62,5 +62,5 @@ class BitsandbytesEncoding(Encoding):
 
     def _state(self, module: Export) -> Tensor:
         shape = [module.layout.rows, module.layout.columns]
-        state = {"quant_type": "nf4", "blocksize": NF4_BLOCK, "dtype": self._dtype_name, "shape": shape}
+        state = {"quant_type": self._kind, "blocksize": NF4_BLOCK, "dtype": self._dtype_name, "shape": shape}
         return torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)

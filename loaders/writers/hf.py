@@ -8,6 +8,7 @@ from qkernels import CODE_BITS, Groups, WeightKind
 
 from ..checkpoint import usual_name
 from ..formats.native import blanks_of, tensors_of
+from ..formats.words import WIDTHS
 from ..model import StoredModel
 from ..spec import ModelSpec
 from ..stored import StoredTensor
@@ -21,6 +22,7 @@ from .unrotated import UnrotatedMatrix
 from .writer import FILE_BYTES, write_json, write_text_files
 
 _BAND_VALUES = 1 << 22
+_WRITTEN_KINDS = {"nf4", "fp4", "fp8", *(f"int{bits}" for bits in WIDTHS)}
 
 
 class HfWriter:
@@ -61,6 +63,8 @@ class HfWriter:
         """Raise if no model of this architecture can be written. It needs no weights."""
         if spec.family.why_no_export:
             cannot_export(spec.family.why_no_export)
+        if spec.format and (name := spec.format.names[0]) in ("nvfp4", "mxfp4"):
+            cannot_export(f"qinfer does not write {name} matrices for other tools")
         if not spec.family.exports_experts and any(layer.experts for layer in spec.layers):
             cannot_export("other tools read this family's experts only from one stacked tensor")
 
@@ -125,12 +129,14 @@ class HfWriter:
         quantized = [module for module in self._modules if module.layout.kind != "dense"]
         if self._modules[0].layout.kind != "dense":
             cannot_export("other tools do not read a quantized embedding (--quantize-head)")
-        if len(kinds := {module.layout.kind for module in quantized}) > 1:
+        if len(kinds := {module.layout.kind for module in quantized}) > 1 and kinds <= _WRITTEN_KINDS:
             cannot_export(f"it mixes {' and '.join(sorted(kinds))} matrices")
-        if kinds == {"nf4"}:
+        if unwritable := sorted(kinds - _WRITTEN_KINDS):
+            cannot_export(f"qinfer does not write {unwritable[0]} matrices for other tools")
+        if kinds in ({"nf4"}, {"fp4"}):
             if any(layer.experts for layer in self._model.spec.layers):
                 logging.getLogger("qinfer").warning("transformers cannot open experts in NF4. It can in --quant fp8.")
-            return BitsandbytesEncoding(self._model.dtype)
+            return BitsandbytesEncoding(kinds.pop(), self._model.dtype)
         if kinds == {"fp8"}:
             return Fp8Encoding(quantized)
         return GptqEncoding(quantized) if kinds else None

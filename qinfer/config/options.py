@@ -31,6 +31,8 @@ _QUANTIZATIONS = {
     "awq_marlin": "awq",
     "fbgemm_fp8": "fp8",
     "modelopt": "fp8",
+    "modelopt_fp4": "nvfp4",
+    **{name: name for name in ("nvfp4", "mxfp4", "auto-round")},
 }
 _CACHES: dict[str, CacheKind] = {"auto": "plain", "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8_e5m2"}
 _CACHES |= {kind: kind for kind in CACHE_WIDTHS}

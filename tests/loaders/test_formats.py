@@ -236,9 +236,9 @@ def test_another_quantization_is_refused(tiny, tmp_path, asked, words):
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "gptq", "bits": 4, "is_marlin_format": True}, "is_marlin_format"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
-        ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "fp4"}, "fp4"),
-        ({"load_in_8bit": True}, "load_in_8bit"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "af4"}, "af4"),
+        ({"quant_method": "auto-round", "packing_format": "auto_round:fake"}, "auto_round:fake"),
+        ({"quant_method": "compressed-tensors", "format": "mxfp6-pack-quantized"}, "mxfp6"),
         ({"quant_method": "compressed-tensors", "format": "pack-quantized", "transform_config": {"a": 1}}, "transform"),
     ],
 )

@@ -279,7 +279,10 @@ def test_fp8_tensors_that_cannot_be_obeyed_are_named(tiny, tmp_path, store, word
         ("fp8", {"dynamic": {"+:.*": {"fmt": "e4m3fnuz"}}}, "e4m3fnuz"),
         ("fp8", {"weight_scale_semantics": "direct"}, "weight_scale_semantics"),
         ("fp8", {"expert_dtype": "fp4"}, "expert_dtype"),
-        ("modelopt", {"quant_algo": "NVFP4"}, "NVFP4"),
+        ("modelopt", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ("modelopt", {"quant_algo": "NVFP4", "group_size": 32}, "group_size"),
+        ("auto-round", {"packing_format": "auto_round", "rotation_config": {"block_size": 32}}, "rotation_config"),
+        ("auto-round", {"packing_format": "auto_round", "extra_config": {"a": {"data_type": "mx_fp"}}}, "mx_fp"),
         ("modelopt", {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}}, "W4A8"),
     ],
 )
