@@ -188,7 +188,9 @@ class RawOptions:
     backend: str = option("auto", "The kernels; auto is triton on a GPU, else cpu.", "auto|triton|cpu|torch")
     device: str = option("auto", "Where to run; auto is cuda if there is a GPU.", "auto|cuda|cpu")
     download_dir: str | os.PathLike[str] | None = option(None, "Where to cache downloads.", "FOLDER")
-    load_format: str = option("auto")  # for vLLM's command lines
+    # These two are for vLLM's command lines.
+    load_format: str = option("auto")
+    speculative_config: Mapping[str, Any] | None = option(None, parse=json.loads)
 
 
 def _declarations(options: type[PlainOptions | RawOptions]) -> dict[str, Declaration]:

@@ -14,6 +14,7 @@ from qkernels import CACHE_WIDTHS, GRID_SCALE_BITS, GRID_WIDTHS, BackendName, Ca
 
 from ..loaders import QinferError, user_path
 from .declarations import ALL_OPTIONS, PLAIN_OPTIONS, Declaration, PlainOptions, RawOptions
+from .speculative import read_draft
 from .validation import choice, number, refuse, whole_number
 
 GIB = 1 << 30
@@ -84,6 +85,7 @@ class Options(PlainOptions):
     dtype: torch.dtype | None
     backend: BackendName | None
     device: Literal["cuda", "cpu"] | None
+    longest_draft: int | None = None
 
     @property
     def ranks(self) -> int:
@@ -117,6 +119,8 @@ def parse_options(model: object, **keywords: Any) -> Options:
     if (backend, device) == ("cpu", "cuda"):
         raise QinferError("--backend cpu cannot run on --device cuda. Leave one of them out.")
     quantization = _quantization(raw)
+    plain = {name: _checked(each, keywords.get(name, each.default)) for name, each in PLAIN_OPTIONS.items()}
+    plain["draft"], longest_draft = read_draft(plain["draft"], raw.speculative_config)
     return Options(
         model=os.fspath(model),
         download_dir=None if raw.download_dir is None else os.fspath(raw.download_dir),
@@ -132,7 +136,8 @@ def parse_options(model: object, **keywords: Any) -> Options:
         dtype=choice("The dtype", raw.dtype, _DTYPES),
         backend=backend,
         device="cpu" if backend == "cpu" else device,
-        **{name: _checked(each, keywords.get(name, each.default)) for name, each in PLAIN_OPTIONS.items()},
+        longest_draft=longest_draft,
+        **plain,
     )
 
 

@@ -43,7 +43,7 @@ LACKING_IN_LLM: OffValues = {
     **dict.fromkeys(("enable_return_routed_experts", "return_sampling_mask", "enable_extensible_kv_cache"), (False,)),
     **dict.fromkeys(("tokenizer_revision", "chat_template", "chat_template_config", "hf_token", "offload_params"), ()),
     **dict.fromkeys(("pooler_config", "structured_outputs_config", "profiler_config", "attention_config"), ()),
-    **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens", "quantization_config"), ()),
+    **dict.fromkeys(("spec_method", "spec_model", "spec_tokens", "quantization_config"), ()),
     **dict.fromkeys(("runner", "task"), ("auto", "generate")),
     "convert": ("auto", "none"),
     "data_parallel_size": (1,),

@@ -13,6 +13,7 @@ import torch
 from ..executor.client import EngineClient, Submission
 from ..executor.torchrun import Rendezvous
 from ..loaders import ModelSpec, QinferError
+from ..planning.drafts import longest_draft, overlaps_steps, verified_rows
 from ..planning.load_plan import LoadPlan
 from ..sampling_params import SamplingParams
 from ..text.tokenizer import Tokenizer
@@ -73,7 +74,10 @@ class Engine:
         # Steps that cannot happen need no warm-up.
         step_tokens = min(budget.step_tokens, sum(lengths)) if lengths else budget.step_tokens
         context = min(max(lengths), self.context) if lengths else self.context
-        self.client.tell_each([Limits(size.pages, step_tokens, sequences, context)] * len(loaded))
+        longest, overlaps = longest_draft(budget.options), overlaps_steps(self.placement, budget.plans)
+        rows = verified_rows(sequences, step_tokens, longest)
+        limits = Limits(size.pages, step_tokens, sequences, context, rows, overlaps, longest)
+        self.client.tell_each([limits] * len(loaded))
         ready = self.client.replies(Ready)
         self.ranks = [
             RankMemory(a.weight_bytes, b.kv_bytes, a.offloaded_bytes) for a, b in zip(loaded, ready, strict=True)
@@ -187,8 +191,9 @@ class Engine:
         params = completion.params
         assert isinstance(params, RuledParams)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        is_repeatable = not params.temperature or (params.seed, self._budget.options.seed) != (None, None)
         return completion.prompt, Sampling(
-            params, f"{seed}/{completion.output.index}", params.end_tokens, completion.max_length
+            params, f"{seed}/{completion.output.index}", params.end_tokens, completion.max_length, is_repeatable
         )
 
 

@@ -40,6 +40,18 @@ class Speed:
         return self.tokens / self.seconds if self.seconds else 0.0
 
 
+@dataclass(slots=True)
+class Acceptance:
+    """The tokens that drafts have proposed, and how many of them the model chose too."""
+
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def rate(self) -> float | None:
+        return self.accepted / self.drafted if self.drafted else None
+
+
 class _LoopInbox:
     """An inbox that a coroutine can await. The executor's thread fills it."""
 
@@ -60,7 +72,7 @@ class EngineClient:
         hang_timeout: float = DEFAULT_TIMEOUT_S,
     ) -> None:
         self.prefill, self.decode = Speed(), Speed()
-        self.occupancy = Occupancy()
+        self.occupancy, self.acceptance = Occupancy(), Acceptance()
         self._ranks = len(placement.rank_devices)
         self._request_ids = itertools.count()
         self._replies = _Inbox()
@@ -144,7 +156,9 @@ class EngineClient:
             speed = self.prefill if message.prefilled else self.decode
             speed.tokens += message.tokens
             speed.seconds += message.seconds
-            for request_id, result in message.results.items():
+            self.acceptance.drafted += message.drafted
+            self.acceptance.accepted += message.accepted
+            for request_id, result in message.results:
                 if inbox := self._inboxes.get(request_id):
                     inbox.put((request_id, result))
         else:

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from qkernels import NO_SLOT, PAGE_TOKENS, PagedBatch, StateBatch
+from qkernels import MOST_SAVING_TOKENS, NO_SLOT, PAGE_TOKENS, PagedBatch, StateBatch
 
 from ..loaders import STATE, Pool
 from ..planning.paging import Window
@@ -49,6 +49,8 @@ class Header(NamedTuple):
     decode_count: int
     longest_query: int
     logit_count: int
+    has_runs: int = 0  # 1 if recurrent states take several of its one-token rows as one sequence
+    fed_tokens: int = 0  # this many first token ids are not in the body: rank 0 has them on its device
 
 
 HEADER_LENGTH = len(Header._fields)
@@ -71,19 +73,27 @@ class Batch:
         for size in (*[tokens] * 4, sequences + 1, sequences, *[tokens, sequences] * len(pools)):
             sections.append(body[start : start + size])
             start += _aligned(size)
-        pages = body[start:]
+        pages = body[start + header.has_runs * _aligned(tokens + 1) :]
         token_ids, positions, rope_lengths, logit_rows, starts, lengths, *of_pools = sections
         paged, states, shape = {}, None, (header.decode_count, header.longest_query)
         for pool, slots, of_sequences in zip(pools, of_pools[0::2], of_pools[1::2], strict=True):
-            if pool == STATE:
+            if pool == STATE and header.has_runs:
+                states = StateBatch(body[start : start + tokens + 1], of_sequences, slots, 0, MOST_SAVING_TOKENS)
+            elif pool == STATE:
                 states = StateBatch(starts, of_sequences, slots, *shape)
             else:
                 paged[pool] = PagedBatch(slots, starts, lengths, pages, of_sequences, *shape)
         return cls(token_ids, positions, rope_lengths, logit_rows, paged, states)
 
 
-def pack_batch(chunks: Sequence[Chunk], pools: Sequence[Pool], padding: int = 0) -> tuple[Header, Tensor]:
-    """Pack chunks, one-token ones first. `padding` adds dummy one-token chunks, which touch no cache."""
+def pack_batch(
+    chunks: Sequence[Chunk], pools: Sequence[Pool], padding: int = 0, as_rows: bool = False
+) -> tuple[Header, Tensor]:
+    """Pack chunks, one-token ones first. `padding` adds dummy one-token chunks, which touch no cache.
+
+    With `as_rows`, attention takes each token as a decoding sequence of its own, with its chunk's page table. A step
+    with drafts then has the shapes of a decoding step, and its chunks may come in any order.
+    """
     lengths = [len(chunk.token_ids) for chunk in chunks]
     counts, first_positions = np.array(lengths), np.array([chunk.start for chunk in chunks])
     ends = counts.cumsum()
@@ -95,11 +105,13 @@ def pack_batch(chunks: Sequence[Chunk], pools: Sequence[Pool], padding: int = 0)
     rope_lengths = np.maximum(np.array([chunk.rope_length for chunk in chunks])[owners], positions + 1)
     token_ids = np.fromiter(itertools.chain.from_iterable([chunk.token_ids for chunk in chunks]), np.int32)
 
-    tokens, sequences = len(owners) + padding, len(chunks) + padding
+    tokens, longest = len(owners) + padding, 1 if as_rows else max(lengths)
+    sequences = tokens if as_rows else len(chunks) + padding
+    starts = np.concatenate([ends - counts, np.arange(len(owners), tokens + 1)])
     sections = [
         *(_section(values, tokens) for values in (token_ids, positions, rope_lengths, logit_rows)),
-        _section(np.concatenate([ends - counts, np.arange(len(owners), tokens + 1)]), sequences + 1),
-        _section(first_positions + counts, sequences),
+        _section(np.arange(tokens + 1) if as_rows else starts, sequences + 1),
+        _section(positions + 1 if as_rows else first_positions + counts, sequences),
     ]
     tables = [chunk.pages[pool] for pool in pools if pool != STATE for chunk in chunks]
     pages, table_lengths = np.frombuffer(b"".join(tables), np.int32), np.array(list(map(len, tables)))
@@ -114,12 +126,16 @@ def pack_batch(chunks: Sequence[Chunk], pools: Sequence[Pool], padding: int = 0)
         else:
             page_starts = next(starts_by_window)
             slots = pages[page_starts[owners] + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+            page_starts = page_starts[owners] if as_rows else page_starts
             sections += [_section(slots, tokens, NO_SLOT), _section(page_starts, sequences)]
+    if has_runs := as_rows and STATE in pools and len(owners) > len(chunks):
+        # Empty sequences fill it up, so that the shape depends on the tokens alone.
+        sections.append(_section(starts, tokens + 1, tokens))
     body = np.concatenate([*sections, pages])
 
-    longest = max(lengths)
     decode_count = sequences if longest == 1 else int((counts > 1).argmax())
-    return Header(len(body), tokens, sequences, decode_count, longest, len(logit_rows)), torch.from_numpy(body)
+    header = Header(len(body), tokens, sequences, decode_count, longest, len(logit_rows), int(has_runs))
+    return header, torch.from_numpy(body)
 
 
 def _section(values: NDArray[np.integer], size: int, filler: int = 0) -> NDArray[np.int32]:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from qkernels import REPLAYED_SIZES, SCRATCH_BYTES, SORTED_ROWS, CacheLayout, band_bytes
 
-from ..loaders import ModelSpec
+from ..loaders import STATE, ModelSpec
+from .drafts import verified_rows
 from .placement import Placement
 from .ranks import RankPlan
 
@@ -13,6 +14,8 @@ LOGIT_ROWS = 128
 _FLOAT = 4
 # The sampler's float64 copies of a row of logits.
 _SAMPLER_COPIES = 8
+# The rows that typical sampling, XTC and top-n-sigma take at once, in PyTorch even where Triton samples.
+TRUNCATED_ROWS = 4
 # CUDA graphs keep the tensors of their largest step for themselves. The driver's own share is an estimate.
 _GRAPH_LAYER_BYTES = 2 << 20
 # On a CPU each captured graph keeps its own tensors, and tensors of different sizes do not share memory.
@@ -39,19 +42,23 @@ def step_bytes(
             # A small tensor of the next step may split the largest freed block, which must then be allocated again.
             row_bytes += _FLOAT * (vocabularies[rank] if rank else spec.vocab_size)
         logits = min(sequences + LOGIT_ROWS, tokens) * row_bytes + 3 * tokens * spec.hidden_size * _FLOAT
-        if not (rank or runs_triton):
-            logits += (min(sequences, SORTED_ROWS) if gpu else 1) * _SAMPLER_COPIES * spec.vocab_size * 8
+        if not rank:
+            sorted_rows = min(sequences, TRUNCATED_ROWS) if runs_triton else SORTED_ROWS if gpu else 1
+            logits += sorted_rows * _SAMPLER_COPIES * spec.vocab_size * 8
 
     scratch = SCRATCH_BYTES[placement.backend]
     if placement.backend == "triton":
         scratch += band_bytes(gpu.arch if gpu else 0)
     # A captured graph ends with the rank's own logits, and copies them to a buffer.
     recorded, own_logits = 0, 2 * len(plan.shard.vocabulary) * itemsize
+    # With recurrent states, steps with drafts have graphs of their own.
+    graph_sets = 2 if STATE in spec.pools else 1
     if placement.replays and runs_triton:
-        rows = min(2 * sequences, max(REPLAYED_SIZES["triton"]))
-        recorded = rows * (token_bytes + own_logits) + scratch + len(plan.shard.own_layers) * _GRAPH_LAYER_BYTES
+        rows = min(max(2 * sequences, verified_rows(sequences, tokens)), max(REPLAYED_SIZES["triton"]))
+        recorded = rows * (token_bytes + own_logits) + scratch
+        recorded += graph_sets * len(plan.shard.own_layers) * _GRAPH_LAYER_BYTES
     elif placement.replays and placement.backend == "cpu":
-        recorded = sum(REPLAYED_SIZES["cpu"]) * (_CPU_GRAPH_COPIES * token_bytes + own_logits)
+        recorded = graph_sets * sum(REPLAYED_SIZES["cpu"]) * (_CPU_GRAPH_COPIES * token_bytes + own_logits)
     return max(tokens * token_bytes, logits) + scratch + recorded
 
 

@@ -51,7 +51,7 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         self._forget_old_tokens()
-        now = self._client.occupancy
+        now, drafts = self._client.occupancy, self._client.acceptance
         gauges = {
             "sequences_running": (now.running, "In the batch."),
             "sequences_waiting": (now.waiting, "In the queue."),
@@ -61,6 +61,7 @@ class Metrics:
                 "By sequences. Pages that are only kept for their prefix are free.",
             ),
             "kv_cache_usage_ratio": (now.held_pages / max(now.pages, 1), "The share of the pages that is held."),
+            "draft_acceptance_ratio": (drafts.rate or 0, "The share of all drafted tokens that was accepted."),
             "generation_tokens_per_second": (
                 len(self._token_times) / _RATE_PERIOD_S,
                 f"Over {_RATE_PERIOD_S} seconds.",
@@ -68,6 +69,8 @@ class Metrics:
         }
         yield from (GaugeMetricFamily(f"qinfer_{name}", meaning, value) for name, (value, meaning) in gauges.items())
         yield CounterMetricFamily("qinfer_preemptions", "Sequences that had to give up their pages.", now.preemptions)
+        yield CounterMetricFamily("qinfer_drafted_tokens", "Tokens that drafts have proposed.", drafts.drafted)
+        yield CounterMetricFamily("qinfer_accepted_draft_tokens", "Those that the model chose too.", drafts.accepted)
 
     def _forget_old_tokens(self) -> None:
         while self._token_times and self._token_times[0] < time.monotonic() - _RATE_PERIOD_S:

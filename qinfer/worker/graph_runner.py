@@ -10,6 +10,7 @@ from qkernels import Backend, Step
 
 from ..loaders import Pool
 from ..model.batch import Batch, Header
+from .masks import upload
 
 # Room for the page tables of millions of tokens. Beyond that, eager launches cost little beside the kernels' work.
 _BODY_LENGTH = 1 << 19
@@ -37,8 +38,9 @@ class GraphRunner:
         self.sizes, self._pools, self._backend, self._run_step = sizes, pools, backend, run_step
         self._body = torch.empty(_BODY_LENGTH if sizes else 0, dtype=torch.int32, device=hidden.device)
         self._hidden, self._result = hidden, result
-        self._batches: dict[int, Batch] = {}
-        self._steps: dict[int, Step] = {}
+        # By the header's `tokens` and `has_runs`.
+        self._batches: dict[tuple[int, int], Batch] = {}
+        self._steps: dict[tuple[int, int], Step] = {}
 
     def padding(self, sequences: int) -> int:
         """Return how many dummy sequences pad a decode batch to the next captured size, or 0 if there is none."""
@@ -50,20 +52,21 @@ class GraphRunner:
 
     def stage(self, header: Header, body: Tensor) -> Batch:
         """Copy the batch into the graphs' input buffer, and return views of it."""
-        self._body[: len(body)].copy_(body, non_blocking=True)
-        if header.tokens not in self._batches:
-            self._batches[header.tokens] = Batch.unpack(header, self._body, self._pools)
-        return self._batches[header.tokens]
+        self._body[: len(body)].copy_(upload(body, self._body.device))
+        if (key := (header.tokens, header.has_runs)) not in self._batches:
+            self._batches[key] = Batch.unpack(header, self._body, self._pools)
+        return self._batches[key]
 
-    def run(self, size: int, hidden: Tensor | None) -> Tensor:
-        """Run the batch of this size that was staged last. The result has `size` rows, and lasts until the next run."""
+    def run(self, header: Header, hidden: Tensor | None) -> Tensor:
+        """Run the batch that was staged last. The result has a row for each token, and lasts until the next run."""
+        size, key = header.tokens, (header.tokens, header.has_runs)
         hidden, result = None if hidden is None else self._hidden[:size].copy_(hidden), self._result[:size]
 
         def step() -> None:
-            result.copy_(self._run_step(self._batches[size], hidden, size))
+            result.copy_(self._run_step(self._batches[key], hidden, size))
 
-        if size in self._steps:
-            self._steps[size]()
+        if key in self._steps:
+            self._steps[key]()
         else:
-            self._steps[size] = self._backend.capture(step)
+            self._steps[key] = self._backend.capture(step)
         return result

@@ -21,6 +21,7 @@ from .messages import Done, Failed, Limits, Link, Load, Loaded, Progress, Ready,
 from .model_runner import ModelRunner
 from .offload import load_rank_weights
 from .step_loop import StepLoop
+from .stepper import Stepper
 from .threads import ThreadGovernor
 from .warm_up import warm_up
 
@@ -64,7 +65,7 @@ def _serve(load: Load, parent: Link, store: Store, heartbeat: Heartbeat) -> NoRe
 
     limits: Limits = parent.recv()
     caches = load.plan.empty_caches(limits.pages, device)
-    runner = ModelRunner(load, loaded_weights, caches, backend, communicator, limits.sequences)
+    runner = ModelRunner(load, loaded_weights, caches, backend, communicator, limits.decoded_rows)
     # Loading may be as slow as the disk is. From here on, a lack of progress is a hang.
     communicator.wait_for_all()
     heartbeat.watch_steps(lambda: communicator.calls, on_cpu=device.type == "cpu")
@@ -77,7 +78,7 @@ def _serve(load: Load, parent: Link, store: Store, heartbeat: Heartbeat) -> NoRe
     parent.send(Ready(sum(cache.nbytes for cache in caches.values())))
 
     if load.rank == 0:
-        StepLoop(heartbeat.idle_in(parent), runner, communicator, limits, load.spec, governor).serve()
+        StepLoop(heartbeat.idle_in(parent), Stepper(load, runner, limits), governor).serve()
     while True:
         batch = communicator.receive_batch()
         with governor.working():

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..loaders import ModelSpec, OutOfMemoryError, Pool, QinferError
 from ..outputs import FinishReason
+from ..planning.drafts import LONGEST_DRAFT
 from ..planning.placement import Placement
 from ..planning.ranks import RankPlan
 from ..sampling_params import SamplingParams
@@ -86,6 +87,14 @@ class Limits:
     step_tokens: int
     sequences: int
     context: int = 0  # the longest that a sequence may get, for the warm-up
+    verified_rows: int = 0  # the most tokens in a step with drafts, or 0 if there are no drafts
+    overlaps: bool = False  # launch a decoding step before the last one's tokens have reached the host
+    longest_draft: int = LONGEST_DRAFT
+
+    @property
+    def decoded_rows(self) -> int:
+        """The most tokens in a step that has no prompt."""
+        return max(min(self.sequences, self.step_tokens), self.verified_rows)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +108,7 @@ class Sampling:
     seed: str
     end_tokens: frozenset[int]
     max_length: int  # with the prompt
+    is_repeatable: bool = True  # it is greedy or has the user's seed, so that another run must give the same tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,10 +177,12 @@ Result = Token | Logits | Overflow | DeadEnd
 
 @dataclass(frozen=True, slots=True)
 class StepDone:
-    tokens: int
+    tokens: int  # without the rejected ones of drafts
     prefilled: bool  # False if every token of the step was a decoded one
     seconds: float
-    results: dict[int, Result] = field(default_factory=dict)
+    results: list[tuple[int, Result]] = field(default_factory=list)  # each with its request's id
+    drafted: int = 0
+    accepted: int = 0
 
 
 @dataclass(frozen=True, slots=True)

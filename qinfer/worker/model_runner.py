@@ -26,7 +26,7 @@ class ModelRunner:
         caches: Mapping[int, Cache],
         backend: Backend,
         communicator: Communicator,
-        max_sequences: int | None = None,
+        decoded_rows: int | None = None,
     ) -> None:
         self._load, self._spec, self.backend, self._communicator = load, load.spec, backend, communicator
         self._device, self._pools, self._is_first_stage = load.device, load.spec.pools, load.plan.shard.has_tables
@@ -39,26 +39,41 @@ class ModelRunner:
             backend, load.device, self._activation_dtype, load.plan.tp_rank, communicator.all_reduce, shares_routers
         )
         self._model = Transformer(load.plan, loaded.weights, caches, loaded.offloader, rank)
-        self._graphs = self._make_graph_runner(max_sequences)
+        self._graphs = self._make_graph_runner(decoded_rows)
 
     @property
     def replayed_sizes(self) -> Sequence[int]:
         return self._graphs.sizes
 
-    def pack(self, chunks: Sequence[Chunk]) -> tuple[Header, Tensor]:
-        """Pack chunks, which come shortest first. A decode-only batch is padded to a captured size."""
-        only_decodes = len(chunks[-1].token_ids) == 1
-        return pack_batch(chunks, self._pools, self._graphs.padding(len(chunks)) if only_decodes else 0)
+    def padded(self, rows: int) -> int:
+        """Return the size at which a decoding step of this many rows runs."""
+        return rows + self._graphs.padding(rows)
 
-    def forward(self, header: Header, body: Tensor) -> Tensor | None:
+    def pack(self, chunks: Sequence[Chunk], as_rows: bool = False) -> tuple[Header, Tensor]:
+        """Pack chunks, which come shortest first unless `as_rows`. A decode-only batch is padded to a captured size."""
+        rows = sum(len(chunk.token_ids) for chunk in chunks) if as_rows else len(chunks)
+        only_decodes = as_rows or len(chunks[-1].token_ids) == 1
+        return pack_batch(chunks, self._pools, self._graphs.padding(rows) if only_decodes else 0, as_rows)
+
+    def launch(self, chunks: Sequence[Chunk], as_rows: bool = False, token_ids: Tensor | None = None) -> Tensor | None:
+        """From rank 0, run chunks on every rank. `token_ids`, on the device, take the place of the chunks' own."""
+        header, body = self.pack(chunks, as_rows)
+        if token_ids is not None:
+            header = header._replace(fed_tokens=len(token_ids))
+        self._communicator.send_batch(header, body)
+        return self.forward(header, body, token_ids)
+
+    def forward(self, header: Header, body: Tensor, token_ids: Tensor | None = None) -> Tensor | None:
         """Run a packed batch. On rank 0, return any wanted logits, [rows, vocabulary], valid until the next step."""
         communicator, width = self._communicator, self._spec.hidden_size
-        if self._graphs.can_replay(header):
+        if replays := self._graphs.can_replay(header):
             batch = self._graphs.stage(header, body)
-            result = self._graphs.run(header.tokens, self._hidden_input(batch, body))
         else:
             batch = Batch.unpack(header, body.to(self._device, non_blocking=True), self._pools)
-            result = self._run_stage(batch, self._hidden_input(batch, body), header.logit_count)
+        if header.fed_tokens and self._is_first_stage:
+            self._feed(batch.token_ids[: header.fed_tokens], token_ids)
+        hidden = self._hidden_input(batch, body)
+        result = self._graphs.run(header, hidden) if replays else self._run_stage(batch, hidden, header.logit_count)
 
         # The stages form a ring, since the first has the head. If no logits are due, it starts the next step at once.
         if not communicator.is_last_stage:
@@ -73,6 +88,12 @@ class ModelRunner:
                 self._model.tables.head(communicator.receive_hidden(header.logit_count, width))
             )
         return None
+
+    def _feed(self, place: Tensor, token_ids: Tensor | None) -> None:
+        """Give every rank of the stage rank 0's token ids, by an all-reduce: float32 holds them exactly."""
+        own = place.new_zeros(len(place), dtype=torch.float32) if token_ids is None else token_ids.float()
+        # NOT_FINITE is no row of the embedding. The host ends that sequence once it has read it.
+        place.copy_(self._communicator.all_reduce(own.clamp_(min=0)))
 
     def _hidden_input(self, batch: Batch, body: Tensor) -> Tensor | None:
         """Return the input hidden states if they come from another stage or the host, which a graph cannot capture."""
@@ -99,11 +120,11 @@ class ModelRunner:
     def _gathered_logits(self, own: Tensor) -> Tensor | None:
         return self._communicator.gather_logits(self._model.tables.capped(own), self._vocabulary_sizes)
 
-    def _make_graph_runner(self, max_sequences: int | None) -> GraphRunner:
+    def _make_graph_runner(self, decoded_rows: int | None) -> GraphRunner:
         sizes = self._recordable_sizes()
-        if max_sequences:
+        if decoded_rows:
             # Its buffers have a row for each sequence of the largest size.
-            sizes = sizes[: bisect.bisect_left(sizes, max_sequences) + 1]
+            sizes = sizes[: bisect.bisect_left(sizes, decoded_rows) + 1]
         hidden = result = torch.empty(max(sizes, default=0), self._spec.embedded_width, device=self._device)
         if self._is_first_stage and self._communicator.is_last_stage:
             result = hidden.new_empty(len(hidden), len(self._load.plan.shard.vocabulary), dtype=self._activation_dtype)

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 import random
+from collections import deque
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from qkernels import GREEDY, Backend, SamplingSettings
 
 from ..loaders import QinferError
+from ..planning.drafts import LONGEST_DRAFT
 from ..sampling_params import SamplingParams
 from .banned_strings import BannedStrings
 from .dry import Dry, subtract
@@ -30,12 +32,15 @@ _NO_TOKEN = "No token can continue the answer within structured_outputs, stop_to
 class Sampler:
     """One sequence's sampling state. With its own generator, a seed's draws do not depend on batch, device or ranks.
 
-    For each position of the answer, call `sample` once, check `dead_end`, and then `count` the token.
+    For each position of the answer, call `sample` once, check `dead_end`, and then `count` the token. If it
+    `looks_ahead`, several positions may be sampled at once, and `take_back` undoes those that are not counted.
     """
 
     def __init__(self, params: SamplingParams, seed: str, prompt: Sequence[int]) -> None:
         self._params, self._prompt = params, prompt
         self._random = random.Random(seed)
+        self._last_draws: deque[float] = deque(maxlen=LONGEST_DRAFT)
+        self._taken_back: list[float] = []
         self._constraints: list[Constraint | BannedStrings] = []
         self._pieces: Pieces | None = None
         self._truncates = bool(params.temperature and (params.nsigma or params.typical_p < 1 or params.xtc_probability))
@@ -67,13 +72,24 @@ class Sampler:
     def _dry(self) -> Dry | None:
         return Dry(self._params, self._prompt, self._pieces) if self._params.dry_multiplier else None
 
+    @property
+    def looks_ahead(self) -> bool:
+        """True if no token changes how the next ones are sampled."""
+        return self.is_plain and not self.penalties
+
+    def take_back(self, positions: int) -> None:
+        """Give the random numbers of the last positions to the next ones."""
+        if self._params.temperature:
+            self._taken_back += [self._last_draws.pop() for _ in range(positions)]
+
     def next_settings(self) -> SamplingSettings:
         """Return the settings for the next token. Unless it is greedy, this draws one random number."""
         params = self._params
         if not params.temperature:
             return GREEDY
         temperature = min(params.temperature, _HOTTEST)
-        return SamplingSettings(temperature, params.top_k, params.top_p, params.min_p, 1 - self._random.random())
+        self._last_draws.append(draw := self._taken_back.pop() if self._taken_back else 1 - self._random.random())
+        return SamplingSettings(temperature, params.top_k, params.top_p, params.min_p, draw)
 
     def next_truncation(self) -> Truncation | None:
         """Return the truncation for the next token, if there is one. With XTC, this draws one random number."""

@@ -40,6 +40,9 @@ class Sequence:
         return len(self.tokens) - self.cached
 
 
+Step = list[tuple[Sequence, Chunk]]
+
+
 class Scheduler:
     """Schedules sequences first come, first served, with chunked prefill.
 
@@ -86,7 +89,7 @@ class Scheduler:
         for pool, key in itertools.product(pools, sequence.keys):
             pool.forget(key)
 
-    def next_step(self) -> list[tuple[Sequence, Chunk]]:
+    def next_step(self) -> Step:
         """Return the chunks to run, shortest first, and count them as cached.
 
         Decodes come first. The oldest prefill gets half of the tokens left, and the rest go to the shortest ones.
@@ -95,7 +98,7 @@ class Scheduler:
             self._states.begin_step()
         self._grow_running()
         self._admit_waiting()
-        step: list[tuple[Sequence, Chunk]] = []
+        step: Step = []
         prompts = []
         for sequence in self._running:
             tokens, start = sequence.tokens, sequence.cached
@@ -112,7 +115,74 @@ class Scheduler:
                 step.append((sequence, chunk))
         return step + self._prompt_chunks(prompts, self._limits.step_tokens - len(step))
 
-    def _prompt_chunks(self, prompts: list[Sequence], tokens_left: int) -> list[tuple[Sequence, Chunk]]:
+    def step_ahead(self, sequences: list[Sequence]) -> Step | None:
+        """Return a decoding step for the tokens that these sequences are about to get, or None if a usual one is due.
+
+        Its chunks lack their tokens. Call `confirm` for each sequence once it has its token.
+        """
+        if len(sequences) != len(self._running) or self._may_admit():
+            return None
+        if self._states:
+            self._states.begin_step()
+        for sequence in sequences:
+            length = len(sequence.tokens) + 1
+            if length > sequence.settled_length and not (
+                self._before_switch(sequence, 1) and self._reserve(sequence, length)
+            ):
+                return None
+        step = [(each, Chunk((0,), each.cached, each.tables, each.rope_length, 1)) for each in sequences]
+        for sequence, chunk in step:
+            if self._states and sequence.state:
+                chunk.state_source, chunk.state_targets = self._states.advance(sequence.state)
+        return step
+
+    def confirm(self, sequence: Sequence) -> None:
+        """Count the last token as cached by `step_ahead`. Only now can its page enter the prefix cache."""
+        sequence.cached = sequence.reported = len(sequence.tokens)
+        if not sequence.cached % PAGE_TOKENS:
+            self._publish(sequence, sequence.cached // PAGE_TOKENS - 1)
+            if self._states and sequence.state:
+                self._states.take_snapshot_if_due(sequence.state, sequence.keys, sequence.cached, decodes=True)
+
+    @property
+    def spare_draft_tokens(self) -> int:
+        """The most that the drafts of a decoding step may have together."""
+        spare = self._limits.verified_rows - len(self._running)
+        return min(spare, self._states.spare_slots(len(self._running))) if self._states else spare
+
+    def reserve_draft(self, sequence: Sequence, chunk: Chunk, most: int) -> int:
+        """Make room for a draft after a decoding chunk, and return for how many tokens. It preempts nothing.
+
+        Call `accept` once the sequence has the step's tokens.
+        """
+        stop = sequence.cached + self._before_switch(sequence, min(most, self.spare_draft_tokens))
+        for window, table in sequence.tables.items():
+            stop = min(stop, (len(table) + self._pools[window].free) * PAGE_TOKENS)
+            stop = min(stop, furthest_stop(chunk.start, window)) if window else stop
+        for window, table in sequence.tables.items():
+            table.extend(self._pools[window].take() for _ in range(pages_for(stop) - len(table)))
+        count = max(stop - sequence.cached, 0)
+        if self._states and sequence.state:
+            chunk.state_targets = [*chunk.state_targets, *self._states.add_draft(sequence.state, count)]
+        return count
+
+    def accept(self, sequence: Sequence) -> None:
+        """Count the tokens that the sequence took from its draft as cached, and free the room of the others."""
+        start, stop = sequence.cached, len(sequence.tokens) - 1
+        sequence.cached = sequence.reported = stop
+        for place in range(start // PAGE_TOKENS, stop // PAGE_TOKENS):
+            self._publish(sequence, place)
+        for window, table in sequence.tables.items():
+            self._pools[window].release(table[pages_for(stop + 1) :])
+            del table[pages_for(stop + 1) :]
+        if self._states and sequence.state:
+            self._states.accept(sequence.state, sequence.keys, start, stop - start)
+
+    def _before_switch(self, sequence: Sequence, most: int) -> int:
+        """Return how many of `most` further tokens can run with the sequence's present RoPE frequencies."""
+        return min([most, *(each - len(sequence.tokens) for each in self._switches if each >= sequence.rope_length)])
+
+    def _prompt_chunks(self, prompts: list[Sequence], tokens_left: int) -> Step:
         set_aside = min(prompts[0].pending, (tokens_left + 1) // 2) if prompts else 0
         chunks, spare_rows = [], LOGIT_ROWS
         for sequence in sorted(prompts, key=lambda sequence: sequence.pending):
@@ -128,7 +198,7 @@ class Scheduler:
     def _grow_running(self) -> None:
         for sequence in [each for each in self._running if len(each.tokens) > each.settled_length]:
             # One with no tables has been preempted for an older one.
-            while sequence.tables and not self._reserve(sequence):
+            while sequence.tables and not self._reserve(sequence, len(sequence.tokens)):
                 youngest = self._running.pop()
                 self._release(youngest)
                 self._waiting.appendleft(youngest)
@@ -146,7 +216,7 @@ class Scheduler:
                 sequence.awaited = self._awaited_key(sequence, coming)
             if sequence.awaited in coming:
                 passed.append(self._waiting.popleft())
-            elif self._reserve(sequence):
+            elif self._reserve(sequence, len(sequence.tokens)):
                 self._running.append(self._waiting.popleft())
                 coming.update(sequence.keys[sequence.cached // PAGE_TOKENS :])
                 sequence.reused = sequence.cached if sequence.reused is None else sequence.reused
@@ -170,7 +240,8 @@ class Scheduler:
 
     def _block(self, sequence: Sequence) -> None:
         """Take back the cached prefix of a sequence that did not fit, and note how many free pages it needs."""
-        short = {window: count - self._pools[window].free for window, count in self._missing_pages(sequence).items()}
+        missing = self._missing_pages(sequence, len(sequence.tokens))
+        short = {window: count - self._pools[window].free for window, count in missing.items()}
         self._release(sequence)
         self._blocked = sequence
         self._pages_needed = {window: self._pools[window].free + count for window, count in short.items()}
@@ -198,22 +269,22 @@ class Scheduler:
 
     def _advance_state(self, sequence: Sequence, chunk: Chunk, decodes: bool) -> None:
         if self._states and sequence.state:
-            slots = self._states.advance(sequence.state, sequence.keys, sequence.cached, decodes)
-            chunk.state_source, chunk.state_targets = slots
+            chunk.state_source, chunk.state_targets = self._states.advance(sequence.state)
+            self._states.take_snapshot_if_due(sequence.state, sequence.keys, sequence.cached, decodes)
 
     def _publish(self, sequence: Sequence, place: int) -> None:
+        self._hash_pages(sequence)
         for window, table in sequence.tables.items():
             self._pools[window].publish(table[place], sequence.keys[place])
 
-    def _reserve(self, sequence: Sequence) -> bool:
-        """Allocate pages for all its tokens, or with a sliding window for one step's.
+    def _reserve(self, sequence: Sequence, length: int) -> bool:
+        """Allocate pages for `length` tokens, or with a sliding window for one step's.
 
         Return False if too few are free.
         """
         self._update_keys(sequence)
         if not sequence.tables:
             self._reuse_prefix(sequence)
-        length = len(sequence.tokens)
         # Its last page gets a key once it is full, and a new page follows one token later.
         settled_length = length + (-length % PAGE_TOKENS or 1) - 1
         for window, table in sequence.tables.items():
@@ -222,7 +293,7 @@ class Scheduler:
                 self._pools[window].release(table[sequence.first_pages[window] : first])
                 sequence.first_pages[window] = first
                 settled_length = min(settled_length, (first + 1) * PAGE_TOKENS + window - 1)
-        missing = self._missing_pages(sequence)
+        missing = self._missing_pages(sequence, length)
         if any(count > self._pools[window].free for window, count in missing.items()):
             return False
         for window, count in missing.items():
@@ -232,8 +303,7 @@ class Scheduler:
             sequence.settled_length = min([settled_length, *(each for each in self._switches if each >= length)])
         return True
 
-    def _missing_pages(self, sequence: Sequence) -> dict[Window, int]:
-        length = len(sequence.tokens)
+    def _missing_pages(self, sequence: Sequence, length: int) -> dict[Window, int]:
         return {
             window: min(pages_for(length), sequence.first_pages[window] + pages_for(length, window)) - len(table)
             for window, table in sequence.tables.items()
@@ -279,6 +349,10 @@ class Scheduler:
             self._release(sequence)
             sequence.rope_length = len(tokens)
             keys.clear()
+        self._hash_pages(sequence)
+
+    def _hash_pages(self, sequence: Sequence) -> None:
+        tokens, keys = sequence.tokens, sequence.keys
         for start in range(len(keys) * PAGE_TOKENS, len(tokens) - PAGE_TOKENS + 1, PAGE_TOKENS):
             before = keys[-1] if keys else self._rope_regime(sequence.rope_length)
             # A cryptographic hash, so that no user can craft a collision with another's prefix.

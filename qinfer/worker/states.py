@@ -5,7 +5,7 @@ joins the prefix cache under the key of the page that has just been filled, and 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from qkernels import NO_SLOT, PAGE_TOKENS
 
@@ -20,9 +20,10 @@ LEAST_SAVED_TOKENS = 64
 @dataclass(slots=True)
 class SequenceState:
     slot: int  # where its next step writes
-    source: int  # where that step reads: its own slot, a snapshot that it holds, or NO_SLOT at its start
+    source: int  # where that step reads: its own slot, another that it holds, or NO_SLOT at its start
     stops: list[int]  # the lengths at which its prompt gets a snapshot, in rising order
     latest_key: bytes = b""  # of the snapshot of its answer, which the next one replaces
+    drafted: list[int] = field(default_factory=list)  # the slots of the states after each token of its draft
 
 
 class StatePool:
@@ -30,13 +31,17 @@ class StatePool:
 
     def __init__(self, slots: int) -> None:
         self.slots = PagePool(slots)
-        # Snapshots that the last step read. No sequence of the same step may be given their slots.
+        # Snapshots and drafts' states that the last step read. No sequence of the same step may be given their slots.
         self._read: list[int] = []
 
     @property
     def has_room(self) -> bool:
         """True if one more sequence can hold a snapshot and have a slot of its own."""
         return self.slots.free >= 2
+
+    def spare_slots(self, sequences: int) -> int:
+        """Return how many slots drafts may take, and still leave each of the sequences its two latest snapshots."""
+        return max(self.slots.free - 2 * sequences, 0)
 
     def begin_step(self) -> None:
         self.slots.release(self._read)
@@ -50,12 +55,16 @@ class StatePool:
             stops.add(shared_pages * PAGE_TOKENS)
         return SequenceState(self.slots.take(), source, sorted(stop for stop in stops if stop > cached))
 
-    def advance(self, state: SequenceState, keys: Sequence[bytes], stop: int, decodes: bool) -> tuple[int, list[int]]:
-        """Return the source and the targets of a chunk that ends at `stop`, and take a snapshot if one is due."""
+    def advance(self, state: SequenceState) -> tuple[int, list[int]]:
+        """Return the source and the targets of the next chunk."""
         source, target = state.source, state.slot
         if source not in (target, NO_SLOT):
             self._read.append(source)
         state.source = target
+        return source, [target]
+
+    def take_snapshot_if_due(self, state: SequenceState, keys: Sequence[bytes], stop: int, decodes: bool) -> None:
+        """Call this after `advance`, for a chunk that ends at `stop`."""
         if state.stops[:1] == [stop]:
             state.stops.pop(0)
             if self.slots.free:
@@ -65,10 +74,27 @@ class StatePool:
             self.slots.forget(state.latest_key)
             key = keys[stop // PAGE_TOKENS - 1]
             state.latest_key = key if self._snapshot(state, key) else b""
-        return source, [target]
+
+    def add_draft(self, state: SequenceState, tokens: int) -> list[int]:
+        state.drafted = [self.slots.take() for _ in range(tokens)]
+        return state.drafted
+
+    def accept(self, state: SequenceState, keys: Sequence[bytes], start: int, accepted: int) -> None:
+        """Go on from the state after the last accepted token of a draft that began at `start`."""
+        drafted, state.drafted = state.drafted, []
+        to_page_end = PAGE_TOKENS - start % PAGE_TOKENS
+        if accepted >= to_page_end:
+            self.slots.forget(state.latest_key)
+            key = keys[start // PAGE_TOKENS]
+            state.latest_key = b"" if key in self.slots else key
+            self.slots.publish(drafted[to_page_end - 1], key)
+        if accepted:
+            self.slots.release({state.source} - {state.slot})
+            state.source = drafted.pop(accepted - 1)
+        self.slots.release(drafted)
 
     def release(self, state: SequenceState) -> None:
-        self.slots.release({state.slot, state.source} - {NO_SLOT})
+        self.slots.release({state.slot, state.source, *state.drafted} - {NO_SLOT})
 
     def _snapshot(self, state: SequenceState, key: bytes) -> bool:
         if is_new := key not in self.slots:

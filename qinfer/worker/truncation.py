@@ -13,10 +13,9 @@ from torch import Tensor
 from qkernels import SamplingSettings
 from qkernels.sampling import LEAST_WEIGHT, weights_of
 
+from ..planning.activations import TRUNCATED_ROWS
 from .masks import MASKED_LOGIT, upload
 
-# On a GPU this many rows share their launches. Each takes several float64 copies.
-BAND_ROWS = 4
 # Only a banned or masked token is this far below the best.
 _BANNED_GAP = -1e37
 
@@ -29,7 +28,7 @@ class Truncation(NamedTuple):
 
 def truncate(logits: Tensor, settings: list[SamplingSettings], truncations: Mapping[int, Truncation]) -> None:
     """Mask the tokens that each row's truncation and settings leave out, and take what was used out of `settings`."""
-    rows, band_rows = list(truncations), 1 if logits.is_cpu else BAND_ROWS
+    rows, band_rows = list(truncations), 1 if logits.is_cpu else TRUNCATED_ROWS
     for band in (rows[start : start + band_rows] for start in range(0, len(rows), band_rows)):
         places = upload(torch.tensor(band, device="cpu"), logits.device)
         own = logits[places]

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from qkernels import Backend
 
+from ..loaders import STATE
 from ..model.batch import Chunk, page_table
 from ..planning.activations import LOGIT_ROWS
 from ..planning.paging import pages_for
@@ -21,11 +22,12 @@ def warm_up(load: Load, runner: ModelRunner, communicator: Communicator, limits:
         if load.rank:
             runner.forward(*communicator.receive_batch())
         else:
-            communicator.send_batch(*(packed := runner.pack(steps[step])))
-            _sample_in_every_way(runner.forward(*packed), runner.backend)
+            _sample_in_every_way(runner.launch(*steps[step]), runner.backend)
 
 
-def _steps(load: Load, runner: ModelRunner, limits: Limits) -> list[list[Chunk]]:
+def _steps(load: Load, runner: ModelRunner, limits: Limits) -> list[tuple[list[Chunk], bool]]:
+    """Return each step's chunks, and whether they are packed as rows."""
+
     def chunk(tokens: int, start: int = 0, room: int = 0) -> Chunk:
         """Return a dummy chunk. It overwrites page 0, which every cache has and nothing uses yet."""
         pages = dict.fromkeys(load.spec.windows, page_table([0] * pages_for(max(start + tokens, room))))
@@ -33,17 +35,21 @@ def _steps(load: Load, runner: ModelRunner, limits: Limits) -> list[list[Chunk]]
 
     most_decoding, on_gpu = min(limits.sequences, limits.step_tokens), load.placement.on_gpu
     # A decode batch is padded to the next captured size.
-    decode_sizes = {min(size, most_decoding) for size in runner.replayed_sizes} | ({most_decoding} if on_gpu else set())
+    decode_sizes = {min(size, limits.decoded_rows) for size in runner.replayed_sizes}
+    decode_sizes |= {limits.decoded_rows} if on_gpu else set()
+    # Only with recurrent states does a step with drafts have graphs of its own.
+    draft_sizes = {min(size, limits.verified_rows) for size in decode_sizes if STATE in load.spec.pools} - {0, 1}
     prompts = {min(tokens, limits.step_tokens) for tokens in runner.backend.warm_up_tokens}
     # The largest is captured first, so that the others reuse its memory.
-    steps = [[chunk(1)] * size for size in sorted(decode_sizes, reverse=True)] + [
-        [chunk(each)] for each in sorted(prompts)
-    ]
+    steps = [([chunk(1)] * size, False) for size in sorted(decode_sizes, reverse=True)]
+    steps += [([chunk(1)] * (size - 2) + [chunk(2)], True) for size in sorted(draft_sizes, reverse=True)]
+    steps += [([chunk(each)], False) for each in sorted(prompts)]
     if on_gpu:
         # The largest step, so that a lack of memory shows now. Only the torch backend needs more for a long context.
         tokens = limits.step_tokens - (most_decoding - 1)
         start = max(limits.context - tokens, 0) if load.placement.backend == "torch" else 0
-        steps.append([chunk(1, room=limits.context)] * (most_decoding - 1) + [chunk(tokens, start, limits.context)])
+        decoding = [chunk(1, room=limits.context)] * (most_decoding - 1)
+        steps.append(([*decoding, chunk(tokens, start, limits.context)], False))
     return steps
 
 

@@ -119,6 +119,8 @@ def _report(engine: Engine, outputs: list[dict[str, Any]]) -> dict[str, Any]:
         "backend": engine.placement.backend,
         "prefill_tokens_per_s": engine.client.prefill.tokens_per_s,
         "decode_tokens_per_s": engine.client.decode.tokens_per_s,
+        "drafted_tokens": engine.client.acceptance.drafted,
+        "draft_acceptance_rate": engine.client.acceptance.rate,
     }
 
 
@@ -126,7 +128,7 @@ def _summary(engine: Engine) -> str:
     def mebibytes(sizes: list[int]) -> str:
         return ", ".join(f"{size / (1 << 20):.1f}" for size in sizes) + " MiB"
 
-    placement, client = engine.placement, engine.client
+    placement, client, drafts = engine.placement, engine.client, engine.client.acceptance
     where = "interpreted" if placement.interpreted else placement.rank_devices[0].device.type
     offloaded = [rank.offloaded_bytes for rank in engine.ranks]
     speeds = (("prefill", client.prefill), ("decode", client.decode))
@@ -138,6 +140,7 @@ def _summary(engine: Engine) -> str:
             f"context {engine.context}",
             f"backend {placement.backend} ({where}, {str(placement.dtype).removeprefix('torch.')})",
             *(f"{name} {_rounded(speed.tokens_per_s)} tokens/s" for name, speed in speeds if speed.tokens),
+            *([f"drafts {drafts.accepted} of {drafts.drafted} accepted"] if drafts.drafted else []),
         ]
     )
 

@@ -124,7 +124,7 @@ def test_where_memory_is_no_limit_time_is_balanced(configs):
         ("llama-3.1-70b", "3090", {"quantization": "nf4"}, ["--cpu-offload-gb 20", "one more RTX 3090 and --tp 2"]),
         ("llama-3.1-8b", "0.5GiB,3090", {}, ["only GPU 1 (set CUDA_VISIBLE_DEVICES) and --tp 1"]),
         ("llama-3.1-8b", "3060", {}, ["--quant int --bits 8.25"]),
-        ("llama-3.1-8b", "3090", {"max_model_len": 65536}, ["--quant int", "--kv-cache fp8", "--max-model-len 4"]),
+        ("llama-3.1-8b", "3090", {"max_model_len": 65536}, ["--quant int", "--kv-cache fp8", "--max-model-len 3"]),
         (
             "llama-3.1-70b",
             "2x3090",
