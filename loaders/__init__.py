@@ -6,6 +6,7 @@ from .blocks import (
     Axis,
     BlockSpec,
     DeltaSpec,
+    Experts,
     LatentAttentionSpec,
     LayerInputSpec,
     LayerSpec,
@@ -32,7 +33,7 @@ from .rope import Rope
 from .settings import is_bare_utf8, read_json
 from .shard import LayerShard, Shard
 from .shard_slices import ShardSlices, slice_model
-from .sizes import Sizer
+from .sizes import LayerSize, Sizer
 from .spec import ModelSpec, read_spec
 from .stored import StoredTensor
 from .streaming import RankWeights, load_weights
@@ -50,10 +51,12 @@ __all__ = [
     "CalibrationStore",
     "ChoiceError",
     "DeltaSpec",
+    "Experts",
     "HfWriter",
     "LatentAttentionSpec",
     "LayerInputSpec",
     "LayerShard",
+    "LayerSize",
     "LayerSpec",
     "LinearSpec",
     "MlpSpec",

@@ -59,6 +59,16 @@ class SegmentSlice:
         order_length = 0 if self.input == "direct" else len(self.pieces) * len(self.columns)
         return self.layout.nbytes + order_length * ORDER_DTYPE.itemsize
 
+    @property
+    def narrowest_layouts(self) -> list[WeightLayout]:
+        """The layouts of its matrices at the worst: act-order pieces may each need one of their own."""
+        heights = [self.layout.rows] if self.input == "direct" else [len(rows.kept) for _, rows in self.pieces]
+        return [replace(self.layout, rows=rows) for rows in heights]
+
+    @property
+    def reserved_bytes(self) -> list[int]:
+        return [size for layout in self.narrowest_layouts for size in layout.tensor_bytes]
+
 
 @dataclass(frozen=True, slots=True)
 class VectorSlice:
@@ -92,6 +102,15 @@ class ShardSlices:
         """Return the matrices of these layers, or of these tables."""
         prefixes = set(map(str, owners))
         return ShardSlices({key: own for key, own in self.matrices.items() if key.partition(".")[0] in prefixes})
+
+    def experts_of(self, layer: int) -> list["ShardSlices"]:
+        """Return the matrices of a layer's routed experts: the first of every expert, then the second, and so on."""
+        alike: dict[str, ShardSlices] = {}
+        for key, own in self.matrices_of(layer).matrices.items():
+            expert, _, name = key.partition(".")[2].partition(".")
+            if expert.isdigit():
+                alike.setdefault(name, ShardSlices()).matrices[key] = own
+        return list(alike.values())
 
     def without_matrices(self, keys: Container[str]) -> "ShardSlices":
         return replace(self, matrices={key: own for key, own in self.matrices.items() if key not in keys})

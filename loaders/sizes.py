@@ -1,7 +1,7 @@
 """Computes a shard's weight bytes. Planning tries many shards, so identical layers and experts are measured once."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from .formats import StoredMatrix
@@ -23,6 +23,9 @@ class LayerSize:
     matrix_bytes: int  # without vectors and column orders
     read_bytes: int  # for one token, which uses only some of the experts
     expert_bytes: int  # of the routed experts' matrices
+    # Those of the first layer that is like this one: its own, and each kind of expert's with how many there are.
+    slices: ShardSlices
+    expert_slices: Sequence[tuple[ShardSlices, int]]
 
 
 class Sizer:
@@ -65,6 +68,8 @@ class Sizer:
             matrix_bytes=_matrix_bytes(own) + sum(_matrix_bytes(slices) * count for slices, count in kinds),
             read_bytes=own.nbytes + (expert_bytes * experts.active // experts.count if experts else 0),
             expert_bytes=expert_bytes,
+            slices=own,
+            expert_slices=kinds,
         )
 
     def _form(self, layer: int, expert: int | None) -> Hashable:

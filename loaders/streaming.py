@@ -35,7 +35,7 @@ def load_weights(
     vectors = {name: _read_vector(held).to(device) for name, held in slices.vectors.items()}
 
     # Allocating first finds a lack of memory at once, and keeps the bands from fragmenting the heap.
-    arena = Arena((size for own in slices.matrices.values() for held in own for size in _tensor_bytes(held)), device)
+    arena = Arena((size for own in slices.matrices.values() for held in own for size in held.reserved_bytes), device)
     empty = {
         name: [(segment, held, pieces) for held in own for segment, pieces in _allocate(held, backend, arena)]
         for name, own in slices.matrices.items()
@@ -47,12 +47,6 @@ def load_weights(
     return RankWeights(
         {name: FusedWeight(tuple(segment for segment, _, _ in own)) for name, own in empty.items()}, vectors
     )
-
-
-def _tensor_bytes(held: SegmentSlice) -> list[int]:
-    """Return the tensor sizes to reserve. Act-order pieces may each need their own matrix, which takes more room."""
-    heights = [held.layout.rows] if held.input == "direct" else [len(rows.kept) for _, rows in held.pieces]
-    return [size for rows in heights for size in replace(held.layout, rows=rows).tensor_bytes]
 
 
 def _allocate(held: SegmentSlice, backend: Backend, arena: Arena) -> Iterator[tuple[WeightSegment, Pieces]]:

@@ -1,6 +1,6 @@
 """Weight formats and the kernels that read them. Private to qinfer; knows nothing of models or checkpoints."""
 
-from .arena import Arena
+from .arena import Arena, aligned
 from .backend import (
     FLOAT16_LIMIT,
     REPLAYED_SIZES,
@@ -22,6 +22,8 @@ from .codecs.integers import SCALE_DTYPE
 from .codecs.nf4 import NF4_BLOCK, NF4_LEVELS, nf4_groups
 from .codecs.tensor_specs import PerGroup
 from .cpu.backend import CpuBackend
+from .cpu.experts import has_kernel_for, joined_scratch_bytes
+from .cpu.handover import Handover
 from .cpu.library import instruction_sets
 from .cpu.library import why_unavailable as why_no_cpu_backend
 from .delta import MOST_SAVING_TOKENS, DeltaRule, DeltaShape, RecurrentState, StateBatch
@@ -35,10 +37,12 @@ from .packing import pack_nibbles, unpack_nibbles
 from .quantize import quantize_as, quantize_fp8, quantize_nf4, quantize_rotated
 from .reference import TorchBackend
 from .sampling import GREEDY, NOT_FINITE, SORTED_ROWS, SamplingSettings
+from .sent_experts import CHUNK_BUFFERS, ExpertSender
 from .weights import COLUMN_TILE, DenseWeight, QuantizedWeight, Rows, Weight, WeightLayout
 
 __all__ = [
     "CACHE_WIDTHS",
+    "CHUNK_BUFFERS",
     "CODECS",
     "CODE_BITS",
     "COLUMN_TILE",
@@ -73,9 +77,11 @@ __all__ = [
     "DeltaShape",
     "DenseWeight",
     "ExpertBias",
+    "ExpertSender",
     "ExpertWeights",
     "FusedWeight",
     "Groups",
+    "Handover",
     "HeadPlaces",
     "InputTransform",
     "KVCache",
@@ -100,11 +106,14 @@ __all__ = [
     "WeightKind",
     "WeightLayout",
     "WeightSegment",
+    "aligned",
     "band_bytes",
     "choose_experts",
     "expert_weights",
     "hadamard",
+    "has_kernel_for",
     "instruction_sets",
+    "joined_scratch_bytes",
     "load_backend",
     "nf4_groups",
     "pack_nibbles",

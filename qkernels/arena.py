@@ -4,7 +4,9 @@ PyTorch's CUDA allocator puts tensors of 1 to 10 MiB into segments of 20 MiB, an
 With thousands of experts, what is left over in those adds up to gigabytes.
 """
 
+import copy
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -18,17 +20,26 @@ class Arena:
 
     def __init__(self, sizes: Iterable[int], device: torch.device) -> None:
         self.device, self._used = device, 0
-        self._storage = torch.empty(sum(map(_aligned, sizes)), dtype=torch.uint8, device=device).untyped_storage()
+        self._storage = torch.empty(sum(map(aligned, sizes)), dtype=torch.uint8, device=device).untyped_storage()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         tensor, nbytes = torch.empty(0, dtype=dtype, device=self.device), torch.Size(shape).numel() * dtype.itemsize
         if not nbytes:
             return tensor.new_empty(shape)
-        start, self._used = self._used, self._used + _aligned(nbytes)
+        start, self._used = self._used, self._used + aligned(nbytes)
         assert self._used <= self._storage.nbytes(), "the arena was made for other tensors"
         # A view would keep the arena alive after the tensor has been moved elsewhere.
         tensor.set_(self._storage, start // dtype.itemsize, shape)  # type: ignore[call-overload]
         return tensor
+
+    def reused(self) -> Self:
+        """Return an arena that gives out the same memory again, for tensors that are needed at other times."""
+        other = copy.copy(self)
+        other._used = 0
+        return other
+
+    def as_bytes(self) -> Tensor:
+        return self.reused().empty([self._storage.nbytes()], torch.uint8)
 
 
 # Where tensors are allocated: each on its own, or together.
@@ -43,5 +54,5 @@ def device_of(memory: Memory) -> torch.device:
     return memory.device if isinstance(memory, Arena) else memory
 
 
-def _aligned(nbytes: int) -> int:
+def aligned(nbytes: int) -> int:
     return nbytes + -nbytes % _ALIGNMENT

@@ -10,12 +10,13 @@ from torch import Tensor
 from .arena import Memory
 from .cache import AttentionShape, KVCache, PagedBatch
 from .delta import DeltaRule, RecurrentState, StateBatch
-from .experts import ExpertBias, ExpertWeights, Routes, SigmoidRouter
+from .experts import ExpertBias, ExpertChunk, ExpertWeights, Routes, SigmoidRouter
 from .fused_weight import FusedWeight
 from .hadamard import InputTransform
 from .latent import LatentAttention
 from .matrix import Matrix
 from .norm import Norm as Norm
+from .reordering import Reordering
 from .sampling import SamplingSettings
 from .weights import WeightLayout
 
@@ -99,6 +100,15 @@ class Backend(Protocol):
 
     def join_experts(self, experts: Sequence[FusedWeight]) -> ExpertWeights:
         """Group the same weight of every expert. Their storage must not move afterwards."""
+
+    def join_chunk(self, experts: Sequence[FusedWeight]) -> ExpertChunk:
+        """As `join_experts`, but an expert with no segments is left out."""
+
+    def reorder(self, target: Tensor, source: Tensor, places: Tensor, how: Reordering) -> None:
+        """Reorder one tensor of several matrices, from one buffer of bytes into another.
+
+        places: [matrices, 2] int64, where each one's tensor begins in the target and in the source, in words
+        """
 
     def transform(self, x: Tensor, transform: InputTransform) -> Tensor:
         """Return contiguous [tokens, width] as the input of a rotated matrix: [tokens, `transform.width`]."""

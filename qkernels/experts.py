@@ -98,6 +98,13 @@ class ExpertWeights(Protocol):
         """
 
 
+class ExpertChunk(Protocol):
+    """The same weight of some of a layer's experts."""
+
+    def multiply_into(self, result: Tensor, x: Tensor, routes: Routes) -> None:
+        """Write the rows of `ExpertWeights.multiply` that belong to these experts."""
+
+
 @dataclass(frozen=True, slots=True)
 class LoopedExperts:
     """Runs the experts one after another, with one matmul each."""
@@ -106,10 +113,13 @@ class LoopedExperts:
     waits_for_host = True
 
     def multiply(self, x: Tensor, routes: Routes, wide: bool = False) -> Tensor:
-        count, dtype = routes.chosen.numel(), torch.float32 if wide else x.dtype
-        result, sharers = x.new_empty(count, self.experts[0].rows, dtype=dtype), count // len(x)
+        result = x.new_empty(routes.chosen.numel(), self.experts[0].rows, dtype=torch.float32 if wide else x.dtype)
+        self.multiply_into(result, x, routes)
+        return result
+
+    def multiply_into(self, result: Tensor, x: Tensor, routes: Routes) -> None:
+        sharers, wide = len(result) // len(x), result.dtype != x.dtype
         for expert, own_count in enumerate(routes.counts.tolist()):
-            if own_count:
+            if own_count and self.experts[expert].segments:
                 choices = routes.choices[:own_count, expert]
                 result[choices] = self.experts[expert].multiply(x[choices // sharers], wide)
-        return result

@@ -11,7 +11,16 @@ from .arena import Memory
 from .backend import Activation, ClampedSwiglu, HeadPlaces, Norm, Rotation, Step
 from .cache import AttentionShape, KVCache, PagedBatch
 from .delta import DeltaRule, RecurrentState, StateBatch
-from .experts import ExpertBias, ExpertWeights, LoopedExperts, Routes, SigmoidRouter, choose_experts, expert_weights
+from .experts import (
+    ExpertBias,
+    ExpertChunk,
+    ExpertWeights,
+    LoopedExperts,
+    Routes,
+    SigmoidRouter,
+    choose_experts,
+    expert_weights,
+)
 from .fused_weight import FusedWeight
 from .hadamard import InputTransform
 from .latent import LatentAttention
@@ -19,6 +28,7 @@ from .matrix import Matrix
 from .reference_attention import attend, rotate_and_cache
 from .reference_delta import delta_rule
 from .reference_latent import latent_attention
+from .reordering import Reordering
 from .sampling import SamplingSettings, sample
 from .weights import DenseWeight, Rows, Weight, WeightLayout
 
@@ -84,6 +94,12 @@ class TorchBackend:
 
     def join_experts(self, experts: Sequence[FusedWeight]) -> ExpertWeights:
         return LoopedExperts(experts)
+
+    def join_chunk(self, experts: Sequence[FusedWeight]) -> ExpertChunk:
+        return LoopedExperts(experts)
+
+    def reorder(self, target: Tensor, source: Tensor, places: Tensor, how: Reordering) -> None:
+        how.apply(target, source, places)
 
     def transform(self, x: Tensor, transform: InputTransform) -> Tensor:
         return _transformed(x, transform, lambda band: band)

@@ -54,16 +54,24 @@ class PackedExperts:
         return self.gate_up.matrices.waits_for_host or self.down.matrices.waits_for_host
 
     def __call__(self, x: Tensor, routing: Routing) -> Tensor:
-        backend, gate_up, down, routes = self.backend, self.gate_up, self.down, routing.routes
-        x, experts = backend.transform(x, gate_up.transform) if gate_up.transform else x, routes.chosen.view(-1)
+        return self.combined(self.results(self.transformed(x), routing.routes), routing)
+
+    def transformed(self, x: Tensor) -> Tensor:
+        return self.backend.transform(x, self.gate_up.transform) if self.gate_up.transform else x
+
+    def results(self, x: Tensor, routes: Routes) -> Tensor:
+        """Return a row for each choice, without the last bias."""
+        backend, gate_up, down, experts = self.backend, self.gate_up, self.down, routes.chosen.view(-1)
         both = multiply_in(self.dtype, partial(_multiply, gate_up.matrices, routes), x)
         then = down.transform and replace(down.transform, experts=experts)
         gated = backend.gate(
             both, self.activation, then, None if gate_up.bias is None else ExpertBias(gate_up.bias, experts)
         )
-        results = multiply_in(self.dtype, partial(_multiply, down.matrices, routes), gated)
+        return multiply_in(self.dtype, partial(_multiply, down.matrices, routes), gated)
+
+    def combined(self, results: Tensor, routing: Routing) -> Tensor:
         weighting = routing.normalized, routing.sigmoid, routing.scales
-        return backend.combine(results, routing.scores, routes, *weighting, down.bias)
+        return self.backend.combine(results, routing.scores, routing.routes, *weighting, self.down.bias)
 
 
 def _multiply(matrices: ExpertWeights, routes: Routes, x: Tensor, wide: bool) -> Tensor:

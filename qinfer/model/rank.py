@@ -10,6 +10,7 @@ from qkernels import Backend, Rotation
 
 from ..loaders import Rope
 from .batch import Batch
+from .host_experts import ExpertHost
 from .rotary import Rotary
 
 
@@ -23,6 +24,7 @@ class Rank:
     tp_rank: int = 0
     all_reduce: Callable[[Tensor], Tensor] = lambda partial: partial
     shares_routers: bool = False  # use the first rank's router scores, since the ranks may round differently
+    expert_host: ExpertHost | None = None  # if some layers keep their experts in RAM
     _rotaries: dict[Rope, Rotary] = field(default_factory=dict)
 
     def rotary(self, rope: Rope) -> Rotary:

@@ -1,20 +1,23 @@
 """How a block gets its weights. Serving gives it packed ones, and calibration ones that record their inputs."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from qkernels import HADAMARD_BLOCK, FusedWeight, InputTransform, Norm
+from qkernels import HADAMARD_BLOCK, Backend, ExpertWeights, FusedWeight, InputTransform, Norm
 
 from ..loaders import LayerShard, LinearSpec, ModelSpec, MoeSpec, RankWeights
 from .experts import ExpertLinear, Experts, PackedExperts
+from .host_experts import HostExperts
 from .narrowing import multiply_in
 from .rank import Rank
 
 Linear = Callable[[Tensor], Tensor]
+_Join = Callable[[Sequence[FusedWeight]], ExpertWeights]
 _T = TypeVar("_T")
 
 
@@ -68,6 +71,7 @@ class PackedWeights:
     ) -> None:
         self._unused, self._prefix, self._shard, self.norm_eps = unused, prefix, shard, spec.norm_eps
         self._backend, self._dtype, self._tp_rank = rank.backend, dtype, rank.tp_rank
+        self._host = rank.expert_host if rank.expert_host and prefix in rank.expert_host.prefixes else None
         self.waits_for_host = False  # for the experts that it has handed out
 
     def linear(self, spec: LinearSpec) -> Linear:
@@ -79,8 +83,13 @@ class PackedWeights:
         return PackedLinear(matrix, self._bias(spec), self._dtype, spec.wide), self._transform(spec)
 
     def experts(self, spec: MoeSpec) -> Experts:
-        gate_up, down = (self._expert_linear(linear, spec.experts.count) for linear in spec.expert_linears)
-        experts = PackedExperts(gate_up, down, spec.expert.activation, self._dtype, self._backend)
+        if host := self._host:
+            # The CPU takes the same matrices, and its own copies of the vectors.
+            twin, cpu = copy.copy(self), host.handover.backend
+            twin._unused = RankWeights(dict(self._unused.matrices), dict(host.vectors))
+            on_cpu = twin._packed_experts(spec, cpu, cpu.join_experts)
+            return HostExperts(self._packed_experts(spec, self._backend, host.sender.join), on_cpu, host)
+        experts = self._packed_experts(spec, self._backend, self._backend.join_experts)
         self.waits_for_host |= experts.waits_for_host
         return experts
 
@@ -100,13 +109,17 @@ class PackedWeights:
     def vector(self, name: str) -> Tensor | None:
         return self._unused.vectors.pop(self._prefix + name, None)
 
-    def _expert_linear(self, spec: LinearSpec, count: int) -> ExpertLinear:
+    def _packed_experts(self, spec: MoeSpec, backend: Backend, join: _Join) -> PackedExperts:
+        gate_up, down = (self._expert_linear(linear, spec.experts.count, join) for linear in spec.expert_linears)
+        return PackedExperts(gate_up, down, spec.expert.activation, self._dtype, backend)
+
+    def _expert_linear(self, spec: LinearSpec, count: int, join: _Join) -> ExpertLinear:
         matrices = [self._unused.matrices.pop(f"{self._prefix}{expert}.{spec.name}") for expert in range(count)]
         transform, bias = self._transform(spec), self._bias(spec)
         if transform and spec.has_input_per_expert:
             transform = replace(transform, factors=transform.factors.view(count, -1))
         bias = None if bias is None else bias.view(count, matrices[0].rows)
-        return ExpertLinear(self._backend.join_experts(matrices), transform, bias)
+        return ExpertLinear(join(matrices), transform, bias)
 
     def _bias(self, spec: LinearSpec) -> Tensor | None:
         bias = self.vector(f"{spec.name}.bias")

@@ -14,7 +14,7 @@ from .hardware import Machine
 from .paging import pages_for
 from .placement import Placement
 from .ranks import RankPlan
-from .runtime import HOST_EXPERT_SCRATCH_BYTES, HOST_PROCESS_BYTES, later_bytes, start_up_bytes
+from .runtime import HOST_PROCESS_BYTES, later_bytes, start_up_bytes
 
 # The KV cache's limit on a CPU, over all ranks. It is exceeded only to hold one sequence of the whole context.
 CPU_CACHE_CAP_BYTES = 4 * GIB
@@ -103,7 +103,7 @@ class Budget:
         """Return the host memory that a GPU machine's workers take, with what they offload."""
         ranks = zip(self.plans, self.placement.rank_devices, strict=True)
         own = (plan for plan, rank_device in ranks if rank_device.node == node)
-        return sum(HOST_PROCESS_BYTES + plan.offload.host_bytes + _expert_scratch_bytes(plan) for plan in own)
+        return sum(HOST_PROCESS_BYTES + plan.offload.host_bytes for plan in own)
 
     @cached_property
     def host_shortage(self) -> tuple[int, int] | None:
@@ -172,8 +172,7 @@ class Budget:
     def _step_bytes(self) -> list[int]:
         tokens, sequences = self.step_tokens, self.options.max_num_seqs
         ranks = range(len(self.plans))
-        steps = (step_bytes(self.spec, self.plans, self.placement, rank, tokens, sequences) for rank in ranks)
-        return [step + _expert_scratch_bytes(plan) for step, plan in zip(steps, self.plans, strict=True)]
+        return [step_bytes(self.spec, self.plans, self.placement, rank, tokens, sequences) for rank in ranks]
 
     @cached_property
     def _copy_bytes(self) -> list[int]:
@@ -182,10 +181,6 @@ class Budget:
     @cached_property
     def _has_nccl_buffers(self) -> bool:
         return len(self.plans) > 1 and self.placement.uses_nccl
-
-
-def _expert_scratch_bytes(plan: RankPlan) -> int:
-    return HOST_EXPERT_SCRATCH_BYTES if plan.offload.expert_bytes else 0
 
 
 def _largest(most: int, holds: Callable[[int], bool]) -> int:

@@ -11,7 +11,7 @@ from qkernels import COLUMN_TILE, Arena, CacheLayout, DeltaShape, KVCache, Recur
 from ..config.options import GIB, Options
 from ..loaders import Pool, QinferError, Shard, ShardSlices, Sizer, StoredModel, WeightTypes, slice_model
 from .formats import weight_types
-from .host_experts import host_expert_layers, spread
+from .host_experts import ExpertBuffers, expert_buffers, host_expert_layers, spread
 from .sharding import DENSE_UNIT, SplitRatios, are_shards_of, only_layers, shard_stage, stage_layers
 
 Cache = KVCache | RecurrentState
@@ -25,6 +25,7 @@ class Offload:
     layer_bytes: Mapping[int, int] = field(default_factory=dict)
     # The routed experts of these layers stay in host memory too, where the CPU computes them.
     expert_bytes: Mapping[int, int] = field(default_factory=dict)
+    expert_buffers: ExpertBuffers = field(default_factory=ExpertBuffers)
 
     @property
     def slots(self) -> int:
@@ -36,8 +37,17 @@ class Offload:
         return max(self.layer_bytes.values(), default=0)
 
     @property
-    def host_bytes(self) -> int:
+    def weight_bytes(self) -> int:
         return self.embedding_bytes + sum(self.layer_bytes.values()) + sum(self.expert_bytes.values())
+
+    @property
+    def host_bytes(self) -> int:
+        return self.weight_bytes + self.expert_buffers.host_bytes
+
+    @property
+    def device_bytes(self) -> int:
+        """The bytes of the buffers that these weights pass through."""
+        return self.slots * self.slot_bytes + self.expert_buffers.device_bytes
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class RankPlan:
     @property
     def loaded_bytes(self) -> int:
         """The bytes of all its weights, on the device or offloaded."""
-        return self.weight_bytes + self.offload.host_bytes - self.offload.slots * self.offload.slot_bytes
+        return self.weight_bytes + self.offload.weight_bytes - self.offload.device_bytes
 
     def empty_caches(self, pages: Mapping[Pool, int], device: torch.device) -> dict[int, Cache]:
         layers = self.model.spec.layers
@@ -124,7 +134,8 @@ def _plan_rank(
     matrix_bytes = {at: size.matrix_bytes for at, size in sizes.items() if size.matrix_bytes and at not in expert_bytes}
     offload = _offload(int(min(options.cpu_offload_gb, GIB) * GIB), lookup_bytes, matrix_bytes)
     routed = ((nbytes, experts) for at, nbytes in expert_bytes.items() if (experts := spec.layers[at].experts))
-    offload = replace(offload, expert_bytes=expert_bytes)
+    buffers = expert_buffers(spec, {index: sizes[index] for index in expert_bytes}, types.dtype)
+    offload = replace(offload, expert_bytes=expert_bytes, expert_buffers=buffers)
 
     caches, page_bytes = {}, dict.fromkeys(spec.pools, 0)
     for index, layer_shard in own.items():
@@ -140,7 +151,7 @@ def _plan_rank(
         types=types,
         caches=caches,
         offload=offload,
-        weight_bytes=all_bytes - offload.host_bytes + offload.slots * offload.slot_bytes,
+        weight_bytes=all_bytes - offload.weight_bytes + offload.device_bytes,
         read_bytes=table_bytes - lookup_bytes + sum(size.read_bytes for size in sizes.values()),
         host_read_bytes=sum(nbytes * experts.active // experts.count for nbytes, experts in routed),
         page_bytes=page_bytes,

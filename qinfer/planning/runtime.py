@@ -13,8 +13,6 @@ _LAZY_KERNEL_BYTES = 128 * _MIB
 # The weights and the cache are one allocation each, which leaves the padding within them, the rest of their last
 # 2 MiB, and the half-empty segments of the few smaller tensors.
 _ROUNDING_BYTES = 64 * _MIB
-# For sending experts from RAM to the card, a few at a time: this much on the card, and as much in pinned memory.
-HOST_EXPERT_SCRATCH_BYTES = 256 * _MIB
 
 
 def start_up_bytes(gpu: Gpu | None, uses_nccl: bool) -> int:

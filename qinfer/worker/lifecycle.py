@@ -22,7 +22,7 @@ from .model_runner import ModelRunner
 from .offload import load_rank_weights
 from .step_loop import StepLoop
 from .stepper import Stepper
-from .threads import ThreadGovernor
+from .threads import ThreadGovernor, expert_threads
 from .warm_up import warm_up
 
 
@@ -60,7 +60,8 @@ def _serve(load: Load, parent: Link, store: Store, heartbeat: Heartbeat) -> NoRe
     with closing(Watchdog(lambda cause: parent.send(Failed("link", cause)))) as watchdog:
         check_links(communicator, load.rank, load.placement, watchdog.watch)
 
-    loaded_weights = load_rank_weights(load.plan, backend, device, lambda done: parent.send(Progress(done)))
+    crew = expert_threads(load.placement, load.rank)
+    loaded_weights = load_rank_weights(load.plan, backend, device, lambda done: parent.send(Progress(done)), crew)
     parent.send(Loaded(loaded_weights.device_bytes, loaded_weights.host_bytes, _free_bytes(device, communicator)))
 
     limits: Limits = parent.recv()

@@ -35,9 +35,8 @@ class ModelRunner:
         overflows = load.placement.dtype == torch.float16 and load.spec.family.outgrows_float16
         self._activation_dtype = torch.float32 if overflows else load.placement.dtype
         shares_routers = load.placement.may_round_apart(load.rank)
-        rank = Rank(
-            backend, load.device, self._activation_dtype, load.plan.tp_rank, communicator.all_reduce, shares_routers
-        )
+        own = backend, load.device, self._activation_dtype, load.plan.tp_rank
+        rank = Rank(*own, communicator.all_reduce, shares_routers, loaded.expert_host)
         self._model = Transformer(load.plan, loaded.weights, caches, loaded.offloader, rank)
         self._graphs = self._make_graph_runner(decoded_rows)
 

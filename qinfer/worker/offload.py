@@ -1,15 +1,17 @@
-"""CPU offload: the embedding stays in host memory, and offloaded layers are copied to the device for each step."""
+"""CPU offload: the embedding and experts stay in host memory, and offloaded layers visit the device for each step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from qkernels import Backend, FusedWeight, load_backend
+from qkernels import Backend, ExpertSender, FusedWeight, Handover, load_backend
 
 from ..loaders import RankWeights, load_weights
+from ..model.host_experts import ExpertHost
+from ..planning.host_experts import INNER_VECTORS
 from ..planning.ranks import Offload, RankPlan
 
 _HOST = torch.device("cpu")
@@ -100,17 +102,26 @@ class LoadedWeights:
 
     weights: RankWeights
     offloader: LayerOffloader
-    host_bytes: int
+    expert_host: ExpertHost | None
+    offloaded_bytes: int  # of `weights`
+
+    @property
+    def host_bytes(self) -> int:
+        return self.offloaded_bytes + (self.expert_host.host_bytes if self.expert_host else 0)
 
     @property
     def device_bytes(self) -> int:
-        return self.weights.nbytes - self.host_bytes + self.offloader.device_bytes
+        buffers = self.offloader.device_bytes + (self.expert_host.sender.nbytes if self.expert_host else 0)
+        return self.weights.nbytes - self.offloaded_bytes + buffers
 
 
 def load_rank_weights(
-    plan: RankPlan, backend: Backend, device: torch.device, on_progress: Callable[[int], None]
+    plan: RankPlan, backend: Backend, device: torch.device, on_progress: Callable[[int], None], threads: int = 1
 ) -> LoadedWeights:
-    """Load a rank's weights. The offloaded layers pass through the device first, while it is still empty."""
+    """Load a rank's weights. The offloaded layers pass through the device first, while it is still empty.
+
+    `threads` is how many will compute any experts that stay in RAM.
+    """
     offloader, offloaded = LayerOffloader(plan.offload, device), dict[str, FusedWeight]()
     for layer in plan.offload.layer_bytes:
         fused = load_weights(plan.slices.matrices_of(layer), backend, device, on_progress).matrices
@@ -124,8 +135,31 @@ def load_rank_weights(
             plan.slices.matrices_of(*plan.model.lookup_tables), load_backend("torch"), _HOST, on_progress
         )
         offloaded, host_bytes = offloaded | table.matrices, host_bytes + table.nbytes
+    experts: dict[str, FusedWeight] = {}
+    # Each group gets one allocation, so that a run of its experts can be sent to the card in one copy.
+    for slices in (each for layer in plan.offload.expert_bytes for each in plan.slices.experts_of(layer)):
+        experts |= load_weights(slices, load_backend("cpu"), _HOST, on_progress).matrices
+    offloaded, host_bytes = offloaded | experts, host_bytes + sum(each.nbytes for each in experts.values())
     resident = load_weights(plan.slices.without_matrices(offloaded), backend, device, on_progress)
-    return LoadedWeights(RankWeights(resident.matrices | offloaded, resident.vectors), offloader, host_bytes)
+    host = _expert_host(plan.offload, experts, resident.vectors, backend, device, threads) if experts else None
+    return LoadedWeights(RankWeights(resident.matrices | offloaded, resident.vectors), offloader, host, host_bytes)
+
+
+def _expert_host(
+    offload: Offload,
+    experts: Mapping[str, FusedWeight],
+    vectors: Mapping[str, Tensor],
+    backend: Backend,
+    device: torch.device,
+    threads: int,
+) -> ExpertHost:
+    buffers, prefixes = offload.expert_buffers, {f"{layer}." for layer in offload.expert_bytes}
+    # Its memory must be pinned, so it comes before the experts, which may use up what can be.
+    handover = Handover(buffers.handover_bytes, threads, device)
+    sender = ExpertSender(experts.values(), buffers.chunk_bytes, backend, device)
+    inner = (key for prefix in prefixes for name in INNER_VECTORS if (key := prefix + name) in vectors)
+    copies = {key: vectors[key].to(_HOST, copy=True) for key in inner}
+    return ExpertHost(prefixes, buffers.most_tokens, handover, sender, copies)
 
 
 def _piece_sizes(nbytes: int) -> list[int]:

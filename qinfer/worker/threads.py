@@ -7,12 +7,14 @@ milliseconds at a time, which makes the step tens of times slower than on one th
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import psutil
 import torch
+
+from ..planning.placement import Placement
 
 # The system counts CPU time in hundredths of a second.
 _PERIOD_S = 0.2
@@ -60,9 +62,24 @@ def threads_for(free_cores: float, threads: int) -> int:
     return max(threads - round(2 * (threads - free_cores)), 1)
 
 
+def expert_threads(placement: Placement, rank: int) -> int:
+    """Return how many threads compute a rank's experts in RAM.
+
+    Pipeline stages take turns, so only the ranks of one stage divide the cores. Each rank's main thread spins while it
+    waits for its card, and is left a logical core.
+    """
+    own, stage = placement.rank_devices[rank], rank // placement.tp_size
+    neighbours = [other for other, each in enumerate(placement.rank_devices) if each.node == own.node]
+    threads = min(own.threads * len(neighbours), len(_allowed_cores()) - len(neighbours) * placement.on_gpu)
+    return max(threads // sum(other // placement.tp_size == stage for other in neighbours), 1)
+
+
+def _allowed_cores() -> Collection[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+
+
 def _usage() -> _Usage:
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    busy_s = 0.0
+    cores, busy_s = _allowed_cores(), 0.0
     with suppress(OSError):  # a sandbox may hide the figures, and then all cores look free
         times = enumerate(psutil.cpu_times(percpu=True))
         busy_s = sum(each.user + each.nice + each.system for core, each in times if core in cores)

@@ -12,8 +12,8 @@ from ..experts import Routes
 from ..fused_weight import FusedWeight, WeightSegment
 from ..weights import WeightLayout
 from .graph import KernelLauncher
-from .library import Argument, Codes, pack
-from .panel_matrix import _X_PADDING, PanelMatrix
+from .library import FLOAT_TYPES, Argument, Codes, pack
+from .panel_matrix import _X_PADDING, KERNEL_KINDS, PanelMatrix, fits_in_panels
 from .plain_matrix import PlainMatrix
 
 
@@ -30,6 +30,17 @@ class Table(Codes):
 
 def has_kernel(segment: WeightSegment) -> bool:
     return isinstance(segment.matrix, PanelMatrix) or not segment.matrix.layout.rows * segment.matrix.layout.columns
+
+
+def has_kernel_for(layout: WeightLayout) -> bool:
+    """Whether a segment will have a kernel once it is allocated."""
+    is_plain = layout.kind == "dense" and layout.dtype in FLOAT_TYPES
+    return is_plain or (layout.kind in KERNEL_KINDS and fits_in_panels(layout)) or not layout.rows * layout.columns
+
+
+def joined_scratch_bytes(tokens: int, rows: int, columns: int) -> int:
+    """Return the most that `JoinedExperts.multiply` allocates besides its result."""
+    return max(tokens * (_X_PADDING + columns + rows) * torch.float32.itemsize, SCRATCH_BYTES["cpu"] // 2)
 
 
 class JoinedExperts:

@@ -102,6 +102,8 @@ def _load() -> ctypes.CDLL:
             continue
         library.instruction_sets.restype = ctypes.c_char_p
         library.replay.argtypes = (ctypes.c_void_p, ctypes.c_int64)
+        library.start_crew.argtypes, library.start_crew.restype = (ctypes.c_int64,), ctypes.c_void_p
+        library.dismiss_crew.argtypes = (ctypes.c_void_p,)
         library.prefer_huge_pages.argtypes = (ctypes.c_size_t, ctypes.c_int64)
         # A symbol is also looked for in the libraries that this one needs.
         pytorch = ctypes.CDLL(torch._C.__file__)

@@ -12,12 +12,13 @@ from ..banded_matrix import BandedMatrix
 from ..cache import AttentionShape, KVCache, PagedBatch
 from ..codecs import GRID_KINDS
 from ..delta import DeltaRule, RecurrentState, StateBatch
-from ..experts import ExpertBias, ExpertWeights, LoopedExperts, Routes, SigmoidRouter
+from ..experts import ExpertBias, ExpertChunk, ExpertWeights, LoopedExperts, Routes, SigmoidRouter
 from ..fused_weight import FusedWeight
 from ..hadamard import InputTransform
 from ..latent import LatentAttention
 from ..matrix import Matrix
 from ..reference import RowMajorMatrix
+from ..reordering import Reordering
 from ..sampling import SamplingSettings
 from ..weights import WeightLayout
 from .attention import attend
@@ -29,6 +30,7 @@ from .latent import latent_attention
 from .launch import INTERPRETED, target_of
 from .plane_matrix import PlaneMatrix
 from .planes import PLANE_KINDS
+from .reorder import reorder
 from .rotate_and_cache import rotate_and_cache
 from .router import combine, preferences, route
 from .sampling import sample
@@ -79,6 +81,12 @@ class TritonBackend:
 
     def join_experts(self, experts: Sequence[FusedWeight]) -> ExpertWeights:
         return GroupedExperts(experts) if can_group(experts) else LoopedExperts(experts)
+
+    def join_chunk(self, experts: Sequence[FusedWeight]) -> ExpertChunk:
+        return GroupedExperts(experts) if can_group(experts) else LoopedExperts(experts)
+
+    def reorder(self, target: Tensor, source: Tensor, places: Tensor, how: Reordering) -> None:
+        reorder(target, source, places, how)
 
     def transform(self, x: Tensor, transform: InputTransform) -> Tensor:
         return transform_input(x, transform)

@@ -40,15 +40,18 @@ class GroupedExperts:
                 form = segment.matrix.layout, segment.zero_columns, segment.input_order is None
                 alike.setdefault((first_row, form), {})[expert] = segment
                 first_row += segment.matrix.layout.rows
-        self._rows = experts[0].rows
+        self._rows = max(each.rows for each in experts)
         self._segments = [(row, _GroupedSegment(segments, len(experts))) for (row, _), segments in alike.items()]
 
     def multiply(self, x: Tensor, routes: Routes, wide: bool = False) -> Tensor:
         result = x.new_empty(routes.chosen.numel(), self._rows, dtype=torch.float32 if wide else x.dtype)
+        self.multiply_into(result, x, routes)
+        return result
+
+    def multiply_into(self, result: Tensor, x: Tensor, routes: Routes) -> None:
         for first_row, segment in self._segments:
             part = result if segment.rows == self._rows else result.narrow(1, first_row, segment.rows)
             segment.multiply_into(part, x, routes)
-        return result
 
 
 class _GroupedSegment:

@@ -1,7 +1,9 @@
 // What needs no vectors: the choice of instruction set, threads, and the replay of recorded calls.
 #define _DEFAULT_SOURCE
+#include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
@@ -54,12 +56,16 @@ static void take_work(int64_t begin, int64_t end, void *context) {
     }
 }
 
+#include "crew.h"
+
 void share_out(Work *work, const void *job, count tasks, count fewest) {
     uint32_t threads = 1;
     fewest = MAX(fewest, 1);
-    if (parallel_for && tasks > fewest)
+    if (parallel_for && tasks > fewest && !own_crew)
         thread_count(&threads);
-    if (threads > 1)
+    if (own_crew && own_crew->helper_count && tasks > fewest)
+        lead(own_crew, &(Queue){work, job, tasks, fewest, own_crew->helper_count + 1, 0});
+    else if (threads > 1)
         parallel_for(0, threads, 1, take_work, &(Queue){work, job, tasks, fewest, threads, 0});
     else if (tasks > 0)
         work(job, 0, tasks);
@@ -85,6 +91,19 @@ typedef struct {
 EXPORTED void replay(const Call *calls, count length) {
     for (count i = 0; i < length; i++)
         calls[i].kernel(calls[i].arguments);
+}
+
+typedef struct {
+    Crew *crew;
+    count length;
+    Call calls[];
+} HostJob;
+
+// A host function, as `cuLaunchHostFunc` takes it. It calls neither Python nor PyTorch, and so needs no lock of theirs.
+EXPORTED void run_host_job(const HostJob *job) {
+    own_crew = job->crew;
+    replay(job->calls, job->length);
+    own_crew = NULL;
 }
 
 // Weights are streamed, and with small pages the address translation cannot keep up. The kernel may ignore this.

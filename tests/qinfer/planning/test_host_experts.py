@@ -41,8 +41,8 @@ def test_auto_leaves_as_many_experts_on_the_card_as_fit(plan):
     assert report.fits
     assert f"--cpu-experts {layers}" in report.command
     assert not plan("qwen3-30b-a3b", "3060", cpu_experts=layers - 1, **options).fits
-    # 128 experts have three matrices of 768 by 2048, in 4.25 bits.
-    assert report.ranks[0].offloaded_bytes == layers * 128 * 3 * 768 * 2048 * 4.25 / 8
+    # 128 experts have three matrices of 768 by 2048, in 4.25 bits. The rest is buffers.
+    assert 0 < report.ranks[0].offloaded_bytes - layers * 128 * 3 * 768 * 2048 * 4.25 / 8 < 48 << 20
     assert plan("qwen3-30b-a3b", "2x3090", cpu_experts="auto", **options).cpu_experts is None
 
 
