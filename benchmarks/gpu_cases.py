@@ -26,6 +26,8 @@ from .gpu_model import Format, Model, fitting_size, time_answer, time_decoding, 
 BANDWIDTH = "bandwidth"
 # Against cuBLAS, for up to 16 tokens.
 MATMUL_TARGETS: dict[QuantizedKind, float] = {"int4": 3.5, "nf4": 3.5, "fp8": 1.8, "grid3": 4.2, "grid6": 2.3}
+# gpt-oss's experts, and Q4_K and Q6_K. They are timed on the first model's layer only.
+_BLOCK_TARGETS: dict[QuantizedKind, float] = {"mxfp4": 3.2, "affine4_nested": 3.0, "sym6_nested": 2.1}
 _ROTATED_CACHES: tuple[CacheKind, ...] = ("int8", "int6", "int4")
 _LATENT_CACHES: tuple[CacheKind, ...] = ("plain", "fp8")
 _MODEL_FORMATS: tuple[Format, ...] = ("int4", "nf4")
@@ -134,7 +136,10 @@ def kernel_cases(sizes: Sizes, arch: int) -> Iterator[Case]:
         measure = partial(time_decode_attention, "fp8", heads, sequences, context)
         targets = {BANDWIDTH: 0.8, "our 16-bit cache": 1.6}
         yield Case("FP8 attention", model, f"{sequences} x {context}", measure, targets)
-    model, (_, heads) = next(iter(sizes.layers.items()))
+    model, (shapes, heads) = next(iter(sizes.layers.items()))
+    for kind, tokens in itertools.product(_BLOCK_TARGETS, sizes.token_counts):
+        measure = partial(time_matmuls, kind, shapes, tokens)
+        yield Case(f"{kind} matmul", model, str(tokens), measure, _matmul_targets(kind, tokens, arch))
     for cache, (sequences, context) in itertools.product(_ROTATED_CACHES, sizes.contexts):
         measure = partial(time_decode_attention, cache, heads, sequences, context)
         yield Case(f"{cache} attention", model, f"{sequences} x {context}", measure, {"our 16-bit cache": 1.6})
@@ -192,5 +197,5 @@ def _matmul_targets(kind: QuantizedKind, tokens: int, arch: int) -> dict[str, fl
     if arch == 75 and tokens > 1:
         return {}
     if tokens <= 16:
-        return {"cuBLAS": MATMUL_TARGETS[kind], "PyTorch int4": 1.0, "bitsandbytes": 1.0}
+        return {"cuBLAS": (MATMUL_TARGETS | _BLOCK_TARGETS)[kind], "PyTorch int4": 1.0, "bitsandbytes": 1.0}
     return {"bitsandbytes": 1.0} | ({"cuBLAS": 0.9} if tokens >= 512 else {})

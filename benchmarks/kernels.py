@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import get_args
 
 import click
 import torch
@@ -37,6 +38,7 @@ from qkernels import (
     WeightSegment,
     load_backend,
 )
+from qkernels.codecs import BlockKind
 from qkernels.samples import usual_layout
 
 from .block_kernels import Case, block_cases
@@ -153,6 +155,19 @@ def _grid_cases(usual: torch.dtype, everything: bool, token_counts: Sequence[int
     yield _name("grid inputs", usual), partial(_transforms, usual)
 
 
+def _block_kind_cases(usual: torch.dtype, everything: bool) -> Iterator[Case]:
+    """GGUF's blocks and the 4-bit floats. Q4_K, which has the most scales, stands for all on other tiles."""
+    cases: list[tuple[str, WeightKind, torch.dtype, int]] = [("", "affine4_nested", usual, 16)]
+    cases += [("experts ", "mxfp4", usual, 1)]
+    if everything:
+        cases += [("", kind, usual, tokens) for kind in get_args(BlockKind) for tokens in (1, 16)]
+        cases += [("", "affine4_nested", *rest) for rest in itertools.product((usual, _FLOAT), (1, 32, 64, 2048))]
+        cases += [("experts ", "mxfp4", usual, tokens) for tokens in (16, 2048)]
+    for prefix, kind, dtype, tokens in cases:
+        work, layout = _multiply_experts if prefix else _multiply, usual_layout(kind, 4096, 14336, dtype)
+        yield _name("blocks:", prefix + kind, dtype, f"x{tokens}"), partial(work, layout, dtype, tokens)
+
+
 def _cases(arch: int, everything: bool) -> Iterator[Case]:
     """Yield the cases. The short list covers each kernel, decoding and scaling. A group of None is ragged."""
     from qkernels.triton.tiles import TOKEN_CLASSES
@@ -185,6 +200,7 @@ def _cases(arch: int, everything: bool) -> Iterator[Case]:
                 partial(work, _layout(kind, group, dtype), dtype, tokens),
             )
     yield from _grid_cases(usual, everything, [*TOKEN_CLASSES, 2048])
+    yield from _block_kind_cases(usual, everything)
     for cache, dtype, head_dim, group in heads:
         yield _name(cache, "cache", dtype, f"{group}x{head_dim}"), partial(_attend, cache, dtype, head_dim, group)
     yield from block_cases(usual, everything)

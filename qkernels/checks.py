@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .backend import Backend, Norm, Rotation
+from .block_checks import BLOCK_CASES
 from .cache import AttentionShape, CacheKind, CacheLayout
 from .codecs import GRID_KINDS, WeightKind
 from .fused_weight import FusedWeight, WeightSegment
@@ -20,9 +21,10 @@ from .weights import WeightLayout
 
 # These are relative to the largest value. They allow for a key that rounds to the neighbouring FP8 code.
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
-# Each kernel takes a card seconds to compile, so one grid stands for all. Kinds with no kernel run as the reference.
+# Each kernel takes a card seconds to compile, so one grid stands for all, and Q4_K and Q6_K for GGUF's blocks.
 _MATMUL_KINDS: tuple[WeightKind, ...] = ("dense", "fp8", "nf4", "int4", "int8", "grid5")
-_EXPERT_KINDS: tuple[WeightKind, ...] = ("dense", "int4", "grid3")
+_BLOCK_KINDS: tuple[WeightKind, ...] = ("affine4_nested", "sym6_nested")
+_EXPERT_KINDS: tuple[WeightKind, ...] = ("dense", "int4", "grid3", "mxfp4")
 # The pairs write and read every width, as keys and as values.
 _CACHE_KINDS: tuple[CacheKind, ...] = ("plain", "fp8", "fp8_e5m2", "int8,int4", "int6,int8", "int4,int6")
 
@@ -41,11 +43,12 @@ class Check:
 
 def check_kernels(backend: Backend, device: torch.device, dtype: torch.dtype) -> Iterator[Check]:
     cases: dict[str, Callable[[Backend, torch.device, torch.dtype], list[Tensor]]] = {
-        **{f"{kind} matmul": partial(_matmul, kind) for kind in _MATMUL_KINDS},
+        **{f"{kind} matmul": partial(_matmul, kind) for kind in _MATMUL_KINDS + _BLOCK_KINDS},
         "small and ragged groups": _odd_groups,
         "grids of every width": _grid_widths,
         **{f"{kind} experts": partial(_experts, kind) for kind in _EXPERT_KINDS},
         **{f"attention, {kind} cache": partial(_attention, kind) for kind in _CACHE_KINDS},
+        **BLOCK_CASES,
         "sampling": _sampling,
         "norm and gate": _norm_and_gate,
         "rotated inputs": _rotated_inputs,

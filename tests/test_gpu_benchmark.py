@@ -56,6 +56,7 @@ def test_it_runs_from_end_to_end_at_toy_sizes(tmp_path, monkeypatch, as_command)
     assert {row["work"]: set(row["ratios"]) - with_bitsandbytes for row in report["rows"]} == {
         "int4 matmul": {"bandwidth", "cuBLAS", "PyTorch int4"},
         **{f"{kind} matmul": {"bandwidth", "cuBLAS"} for kind in ("nf4", "fp8", "grid3", "grid6")},
+        **{f"{kind} matmul": {"bandwidth", "cuBLAS"} for kind in ("mxfp4", "affine4_nested", "sym6_nested")},
         "rotated gate": {"bandwidth", "our plain gate"},
         **{f"{kind} attention": {"bandwidth", "SDPA", "our 16-bit cache"} for kind in ("FP8", "int8", "int6", "int4")},
         **{work: {"bandwidth", "SDPA"} for work in ("prefill attention", "latent attention", "latent prefill")},

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import psutil
@@ -52,7 +53,7 @@ class LocalExecutor:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
         self._beat_pipes: list[Connection] = []
-        self._outbox: queue.SimpleQueue[tuple[int, object] | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[int, memoryview] | None] = queue.SimpleQueue()
         self._on_message = on_message
         self._closing = threading.RLock()
         self._closed = False
@@ -73,7 +74,8 @@ class LocalExecutor:
         return os.getpid() != self._owner
 
     def send(self, rank: int, message: object) -> None:
-        self._outbox.put((rank, message))
+        # Pickled here, so that a failure reaches the caller and does not end the writing thread.
+        self._outbox.put((rank, ForkingPickler.dumps(message)))
 
     def close(self) -> None:
         if self.was_inherited:
@@ -117,7 +119,7 @@ class LocalExecutor:
     def _write(self) -> None:
         while item := self._outbox.get():
             with suppress(OSError):  # the reader reports a worker that has gone
-                self._connections[item[0]].send(item[1])
+                self._connections[item[0]].send_bytes(item[1])
 
     def _read(self) -> None:
         rank, failure = self._relay_until_failure()

@@ -180,8 +180,8 @@ class TestDamage:
             converted(folder)
 
     def test_a_newer_version_asks_for_an_upgrade(self, folder):
-        (folder / MANIFEST).write_text('{"format_version": 3}')
-        with pytest.raises(QinferError, match=r"format version 3.*Upgrade"):
+        (folder / MANIFEST).write_text('{"format_version": 99}')
+        with pytest.raises(QinferError, match=r"format version 99.*Upgrade"):
             plans_of(folder)
 
     def test_the_manifest_may_be_saved_otherwise_and_the_config_edited(self, folder, caplog):

@@ -61,7 +61,7 @@ def run_compiling(module, *arguments):
         *(
             pytest.param(arch, match, ["--all"], id=f"{arch}-{name}", marks=pytest.mark.slow)
             for arch in CARDS
-            for name, match in (("grids", "grid"), ("others", "^(?!.*grid)"))
+            for name, match in (("grids", "grid"), ("blocks", "^blocks"), ("others", "^(?!.*grid|blocks)"))
         ),
     ],
 )

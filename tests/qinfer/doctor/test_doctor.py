@@ -30,7 +30,7 @@ def test_with_no_gpu_it_checks_the_kernels_and_the_ranks(monkeypatch):
     for expected in (
         f"torch {torch.__version__.partition('+')[0]}",
         "GiB free",
-        "passes 21 checks",
+        "passes 29 checks",
         "between 2 CPU ranks",
         "nothing to",
     ):
@@ -77,8 +77,8 @@ def test_it_says_how_to_get_the_quick_kernels(monkeypatch):
 
 def test_a_wrong_kernel_fails_its_own_check():
     class Wrong(TorchBackend):
-        def attend(self, queries, cache, batch, shape):
-            return super().attend(queries, cache, batch, shape) * (torch.nan if cache.kind == "fp8" else 1)
+        def attend(self, queries, cache, *rest):
+            return super().attend(queries, cache, *rest) * (torch.nan if cache.kind == "fp8" else 1)
 
     failed = [check.name for check in check_kernels(Wrong(), DEVICE, torch.float16) if not check.passed]
     assert failed == ["attention, fp8 cache"]

@@ -7,11 +7,13 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 
 import psutil
 import pytest
 
 from qinfer import LLM, QinferError, SamplingParams
+from qinfer.executor.local import LocalExecutor
 from tests.processes import QINFER, eventually, is_alive, workers_of
 
 LONG_JOB = SamplingParams(n=200, max_tokens=None, ignore_eos=True)
@@ -91,3 +93,8 @@ def test_a_failed_allocation_in_a_worker_says_what_to_try(tiny):
         worker.rlimit(psutil.RLIMIT_AS, (worker.memory_info().vms + (20 << 20),) * 2)
         with pytest.raises(QinferError, match=r"Out of memory.*lower --max-num-batched-tokens"):
             llm.generate([[1] * 250] * 200)
+
+
+def test_a_message_that_cannot_be_sent_fails_its_sender():
+    with closing(LocalExecutor(1, False, print)) as executor, pytest.raises(TypeError, match="pickle"):
+        executor.send(0, threading.Lock())

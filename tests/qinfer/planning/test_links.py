@@ -92,7 +92,9 @@ def test_the_cost_gives_back_the_published_times_and_scales_as_a_ring():
     )
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral"])
+@pytest.mark.parametrize(
+    "name", ["llama", "mixtral", "qwen3_5_moe", "gemma4_moe", "gemma4_e2b", "gpt_oss", "deepseek_v3"]
+)
 def test_the_plan_counts_the_sums_that_the_model_makes(tiny, monkeypatch, name):
     made, all_reduce = {}, ThreadCommunicator.all_reduce
 
