@@ -28,6 +28,7 @@ from .generation import read_generation_defaults, warn_of_misplaced_overrides
 from .gguf.choice import ChoiceError
 from .headers_only import open_headers_only
 from .hub import VOCABULARY_FILES, ModelSource
+from .lora.source import find_adapted_model
 from .model import StoredModel
 from .rope import Rope
 from .settings import is_bare_utf8, read_json
@@ -80,6 +81,7 @@ __all__ = [
     "WeightTypes",
     "Writer",
     "embed",
+    "find_adapted_model",
     "find_model",
     "first_line",
     "flush_to_disk",

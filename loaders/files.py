@@ -12,13 +12,12 @@ from .settings import Settings
 
 _LOOK_FOR = "Use the model's ordinary Hugging Face checkpoint, or a GGUF, GPTQ, AWQ, bitsandbytes or FP8 one."
 _SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
 _INDEX = ".index.json"
 # Left by trainers and other tools beside the weights.
 _NOT_WEIGHTS = (".*", "*/*", "adapter_model*", "consolidated*", "optimizer*")
 # Unsupported formats: a file pattern that identifies each, and the error message.
 _OTHER_FORMATS = {
-    "adapter_config.json": "holds only a LoRA or other PEFT adapter. Merge it into its base model with PEFT's "
-    "merge_and_unload() and save_pretrained(), and run the result.",
     "measurement.json": "holds no model, only what EXL2 keeps on its main branch. qinfer does not read EXL2. "
     + _LOOK_FOR,
     "params.json": f"is in Meta's or Mistral's own format. {_LOOK_FOR}",
@@ -28,6 +27,11 @@ _OTHER_FORMATS = {
 
 class NoWeightsError(QinferError):
     """The model has no weight files. `qinfer plan` can still work from its config."""
+
+
+def holds_only_adapter(present: Collection[str]) -> bool:
+    """Some trainers put the base's config.json beside an adapter, so only weights show that a model is there."""
+    return ADAPTER_CONFIG in present and not any(_loose(present, each) for each in ("*.safetensors", "*model*.bin"))
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:

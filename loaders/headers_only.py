@@ -24,6 +24,11 @@ _log = logging.getLogger("qinfer")
 
 def open_headers_only(source: ModelSource, spec: ModelSpec) -> StoredModel:
     """Open a model that has the right sizes but cannot be loaded. No values are read, so the config is trusted."""
+    model = _open_base(source, spec)
+    return source.adapter.applied_to(model) if source.adapter else model
+
+
+def _open_base(source: ModelSource, spec: ModelSpec) -> StoredModel:
     try:
         return StoredModel.open(spec, source.folder, source.read_headers())
     except QinferError as error:

@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .checkpoint import Headers
 from .converted import MANIFEST, read_manifest
 from .errors import QinferError, first_line
-from .files import WeightFiles, no_model, user_path, weight_files
+from .files import ADAPTER_CONFIG, WeightFiles, holds_only_adapter, no_model, user_path, weight_files
 from .formats import SETTINGS_FILES
 from .gguf.choice import files_in, holds_only_gguf
 from .gguf.file import GgufFile
@@ -19,14 +20,23 @@ from .stored import StoredTensor
 from .text_files import VOCABULARY_FILES as VOCABULARY_FILES
 from .text_files import has_vocabulary, tokenizer_files
 
+if TYPE_CHECKING:
+    from .lora.source import AdapterSource
+
 LISTING_TIMEOUT_S = 10
 _HEADERS_AT_ONCE = 8
+_INNER_CONFIGS = ("*/config.json", "snapshots/*/config.json", f"*/{ADAPTER_CONFIG}")
 _NO_CONFIG = "has no config.json. Use a Hugging Face checkpoint, which has one beside its weights."
 _NO_TOKENIZER = "has no tokenizer. Give --tokenizer a folder or Hub model with tokenizer.json or tokenizer.model."
 
 
 class OnlyGgufError(QinferError):
     """The repository has GGUF files in place of a checkpoint."""
+
+
+class OnlyAdapterError(QinferError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} holds only a PEFT adapter, and a whole model is needed here.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +50,7 @@ class ModelSource:
     revision: str | None = None
     is_offline: bool = False  # it is a Hub model, and only what is cached can be had
     gguf: GgufFile | None = field(default=None, compare=False, repr=False)  # if that is what `folder` is
+    adapter: "AdapterSource | None" = None
 
     @property
     def snapshot(self) -> Path:
@@ -118,26 +129,26 @@ class ModelSource:
 
 
 def find_checkpoint(model: str, revision: str | None = None, cache_dir: str | None = None) -> ModelSource:
-    if folder := _local_folder(model, "config.json and the weights"):
+    if folder := local_folder(model, "config.json and the weights"):
         return ModelSource(model, _model_folder(folder, revision), cache_dir=cache_dir)
-    source = _find_on_hub(model, revision, cache_dir, ["config.json"], _NO_CONFIG, FOR_A_MODEL)
+    source = find_on_hub(model, revision, cache_dir, ["config.json"], _NO_CONFIG, FOR_A_MODEL)
     source.download_format()
     return source
 
 
 def _find_tokenizer(name: str, cache_dir: str | None) -> Path:
-    if folder := _local_folder(name, "the tokenizer"):
+    if folder := local_folder(name, "the tokenizer"):
         folder = usable_snapshot(folder, None, FOR_A_TOKENIZER) or folder
     else:
         # A config may be what names the tokenizer's class.
-        source = _find_on_hub(name, None, cache_dir, ["config.json", *VOCABULARY_FILES], _NO_TOKENIZER, FOR_A_TOKENIZER)
+        source = find_on_hub(name, None, cache_dir, ["config.json", *VOCABULARY_FILES], _NO_TOKENIZER, FOR_A_TOKENIZER)
         folder = source.download_tokenizer()
     if not has_vocabulary(folder):
         raise QinferError(f"{name} {_NO_TOKENIZER}")
     return folder
 
 
-def _local_folder(name: str, contents: str) -> Path | None:
+def local_folder(name: str, contents: str) -> Path | None:
     path = user_path(name)
     try:
         is_folder, is_file = bool(name) and path.is_dir(), path.is_file()
@@ -151,16 +162,16 @@ def _local_folder(name: str, contents: str) -> Path | None:
 def _model_folder(folder: Path, revision: str | None) -> Path:
     folder = usable_snapshot(folder, revision, FOR_A_MODEL) or folder  # if it is a model's folder in the Hub's cache
     present = [path.name for path in folder.iterdir()]
+    if holds_only_adapter(present):
+        raise OnlyAdapterError(str(folder))
     if "config.json" not in present:
         # A trainer's output folder holds one folder for each saved step.
-        inner = sorted(path.parent for depth in ("*", "snapshots/*") for path in folder.glob(f"{depth}/config.json"))
+        inner = sorted(path.parent for pattern in _INNER_CONFIGS for path in folder.glob(pattern))
         if inner:
             raise QinferError(
                 f"{folder} has no config.json, but folders in it do. Give one of them, such as {inner[-1]}."
             )
         raise no_model(str(folder), present, _NO_CONFIG)
-    if "adapter_config.json" in present and any(name.startswith(("model", "pytorch_model")) for name in present):
-        logging.getLogger("qinfer").warning(f"The adapter in {folder} is not applied. Merge it first to use it.")
     return folder
 
 
@@ -170,7 +181,7 @@ def repository_folder(name: str, cache_dir: str | None) -> Path:
     return user_path(cache_dir or constants.HF_HUB_CACHE).absolute() / f"models--{name.replace('/', '--')}"
 
 
-def _find_on_hub(
+def find_on_hub(
     name: str,
     revision: str | None,
     cache_dir: str | None,
@@ -182,12 +193,12 @@ def _find_on_hub(
     # Workers import this package too, and have no use for the Hub's client.
     from huggingface_hub import hf_hub_download, model_info
 
-    repository = repository_folder(name, cache_dir)
+    repository, is_model = repository_folder(name, cache_dir), conditions is FOR_A_MODEL
     with hub_errors(name):
         try:
             listing = model_info(name, revision=revision, timeout=LISTING_TIMEOUT_S)
             files = frozenset(file.rfilename for file in listing.siblings or [])
-            is_gguf = conditions is FOR_A_MODEL and holds_only_gguf(files)
+            is_gguf = is_model and holds_only_gguf(files)
             first = None if is_gguf else next(filter(files.__contains__, first_files), None)
             # Fetching by revision would move it away from a complete snapshot, which other tools need offline too.
             earlier = current_snapshot(repository, revision)
@@ -195,13 +206,16 @@ def _find_on_hub(
             path = first and hf_hub_download(name, first, revision=wanted, cache_dir=cache_dir)
         except Exception:
             cached = usable_snapshot(repository, revision, conditions)
-            is_gguf = conditions is FOR_A_MODEL and cached is not None and holds_only_gguf(files_in(cached))
-            if not is_gguf:
+            files, path = frozenset(files_in(cached) if cached else ()), None
+            is_gguf = is_model and holds_only_gguf(files)
+            if not (is_gguf or (is_model and holds_only_adapter(files))):
                 if not (cached and any((cached / each).exists() for each in first_files)):
                     raise
                 return ModelSource(name, cached, cache_dir=cache_dir, is_offline=True)
     if is_gguf:
         raise OnlyGgufError(f"{name} has only GGUF files. Name one, as in {name}:Q4_K_M.")
+    if is_model and holds_only_adapter(files):
+        raise OnlyAdapterError(name)
     if not path:
         raise no_model(name, files, otherwise)
     return ModelSource(name, Path(path).parent.absolute(), files, cache_dir, revision)

@@ -17,6 +17,7 @@ from .errors import QinferError
 from .formats import Format, Module, PlainMatrix, StoredMatrix
 from .formats.rotated import FACTOR_DTYPE, HeldFactors, MissingFactors, part_of, rotated_width
 from .gguf.views import open_gguf
+from .lora.update import Update
 from .spec import ModelSpec
 from .stored import FLOATS, MISMATCH, TYPE_NAMES, StoredTensor
 
@@ -106,6 +107,11 @@ class StoredModel:
         """The parameters of which a token needs only its own row."""
         return ["embedding"] * bool(self.head) + ["layer_table"] * bool(self.layer_table)
 
+    @property
+    def has_adapter_beside(self) -> bool:
+        """True if some quantized matrix has an adapter, which cannot be merged into it."""
+        return False
+
     def for_rank(self, rank: int, ranks: int) -> Self:
         """Return a view of the model that prefers the files nearest to this rank."""
         if (checkpoint := self._checkpoint.for_rank(rank, ranks)) is self._checkpoint:
@@ -134,6 +140,14 @@ class StoredModel:
         if self._holds_apart(module.name, part):
             return StoredPart(self._matrix(part_of(module, part, rows)), range(len(rows)), module, rows)
         return StoredPart(self._matrix(module), rows, module, rows)
+
+    def rank_beside(self, layer: int, linear: LinearSpec) -> int:
+        """Return the rank of the adapter that runs beside a linear layer, which is one for all experts, or else 0."""
+        return 0
+
+    def updates_beside(self, layer: int, linear: LinearSpec, expert: int | None) -> list[Update | None]:
+        """Return what that adapter does to each part."""
+        return [None] * len(linear.parts)
 
     def factors(self, layer: int, linear: LinearSpec) -> StoredTensor:
         """Return the input factors of a rotated linear layer: one run for each expert, if their inputs differ."""

@@ -16,6 +16,7 @@ from qkernels import CODECS, COLUMN_TILE, Groups, RaggedGroups, WeightKind, Weig
 from .blocks import LinearSpec, Part
 from .formats import DecodedMatrix, Module, StoredMatrix
 from .formats.rotated import RotatingMatrix, part_of, rotated_layout, rotated_width
+from .lora.beside import FirstFactor, SecondFactor, first_ranks
 from .model import StoredModel, StoredPart
 from .shard import LayerShard, Shard
 from .stored import MISMATCH, StoredTensor
@@ -86,6 +87,7 @@ class ShardSlices:
 
     For example: "embedding", "3.qkv", "3.qkv.bias", "3.qkv.input_factors", "3.before_mlp", "3.router", "3.0.down".
     The biases and the input factors of all of a layer's experts are one vector each, such as "3.down.bias".
+    An adapter beside a quantized matrix is "3.qkv.lora_a" and "3.qkv.lora_b".
     """
 
     matrices: dict[str, tuple[SegmentSlice, ...]] = field(default_factory=dict)
@@ -208,6 +210,36 @@ class ShardPlanner:
         self._add_matrix(key, pieces, linear.columns.held_by(shard), input_is_sorted)
         if linear.row_major:
             self.slices.matrices[key] = tuple(replace(each, row_major=True) for each in self.slices.matrices[key])
+        if self._model.rank_beside(layer, linear):
+            self._add_adapter(key, layer, expert, linear, input_is_sorted, pieces, linear.columns.held_by(shard))
+
+    def _add_adapter(
+        self,
+        key: str,
+        layer: int,
+        expert: int | None,
+        linear: LinearSpec,
+        input_is_sorted: bool,
+        pieces: Sequence[tuple[StoredMatrix, RowSlice]],
+        columns: range,
+    ) -> None:
+        """Add A for the rank's columns and B for its rows, each in the order of the matrix that they run beside."""
+        updates, matrix = self._model.updates_beside(layer, linear, expert), pieces[0][0]
+        rank, places = self._model.rank_beside(layer, linear), first_ranks(updates)
+        width, factors = linear.columns.size, None
+        if matrix.layout.codec.is_rotated:
+            width, columns = matrix.layout.columns, _in_tiles(columns) if columns else columns
+            first = linear.factor_run(expert) * width
+            factors = self._model.factors(layer, linear), range(first, first + width)
+        order = matrix if input_is_sorted and matrix.is_reordered else None
+        module, layout = Module(key, (rank,), linear.columns.size), WeightLayout("dense", rank, width, torch.float32)
+        a = FirstFactor(module, layout, tuple(places), order, factors)
+        self._add_matrix(f"{key}.lora_a", [(a, RowSlice(0, range(rank)))], columns)
+        b = [
+            (SecondFactor.of(Module(key, (height.size,), rank), update, places), replace(rows, first_row=0))
+            for (_, height), (_, rows), update in zip(linear.parts, pieces, updates, strict=True)
+        ]
+        self._add_matrix(f"{key}.lora_b", b, range(rank))
 
     def _sorted_like(self, layer: int, expert: int | None, linear: LinearSpec) -> StoredMatrix | None:
         reader = self._model.part(layer, linear.sorted_like, expert).matrix if linear.sorted_like else None

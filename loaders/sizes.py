@@ -73,8 +73,9 @@ class Sizer:
         )
 
     def _form(self, layer: int, expert: int | None) -> Hashable:
-        parts = (part for linear in self.model.spec.layers[layer].linears_of(expert) for part in linear.part_names)
-        return tuple(_form_of(self.model.part(layer, part, expert).matrix) for part in parts)
+        linears = self.model.spec.layers[layer].linears_of(expert)
+        matrices = (self.model.part(layer, part, expert).matrix for linear in linears for part in linear.part_names)
+        return *map(_form_of, matrices), *(self.model.rank_beside(layer, linear) for linear in linears)
 
 
 def _form_of(matrix: StoredMatrix) -> Hashable:

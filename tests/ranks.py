@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from qinfer.config.options import parse_options
-from qinfer.loaders import Sizer, StoredModel, find_model, read_spec
+from qinfer.loaders import Sizer, StoredModel, find_adapted_model, read_spec
 from qinfer.planning.formats import weight_types
 from qinfer.planning.paging import pages_for
 from qinfer.planning.placement import Placement, RankDevice
@@ -28,9 +28,11 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def plans_of(folder, dtype=torch.float32, **options):
-    folder = find_model(str(folder)).folder
-    model, options = StoredModel.open(read_spec(folder), folder), parse_options(folder, **options)
+    options = parse_options(folder, **options)
+    source = find_adapted_model(options.model, options.lora, None, None)
+    model = StoredModel.open(read_spec(source.folder), source.folder)
     model.check_layers()
+    model = source.adapter.applied_to(model) if source.adapter else model
     ratios = SplitRatios(options.tensor_split, options.pp_size) if options.tensor_split else None
     model = probed(model, weight_types(model, options, dtype))
     return model.spec, plan_ranks(Sizer(model), options, dtype, ratios)

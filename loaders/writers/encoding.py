@@ -11,6 +11,7 @@ from qkernels import Groups, Weight, WeightLayout
 
 from ..errors import QinferError
 from ..formats import StoredMatrix
+from ..model import StoredModel
 from ..stored import StoredTensor
 from ..tensor_file import Blanks
 
@@ -65,6 +66,14 @@ def shared_group_size(modules: Sequence[Export]) -> int | None:
         if module.groups.size != size and module.layout.columns > size:
             cannot_export(f"its matrices have groups of different sizes ({module.name} has none of {size})")
     return None if Groups(size) == Groups() else size
+
+
+def check_no_adapter_beside(model: StoredModel) -> None:
+    if model.has_adapter_beside:
+        raise QinferError(
+            "The adapter cannot be merged into quantized matrices, and a converted folder cannot hold one. Convert the "
+            "16-bit model with --lora, or convert this one without the adapter and run the result with --lora."
+        )
 
 
 def cannot_export(reason: str, way_out: str = "Use --format qinfer.") -> NoReturn:

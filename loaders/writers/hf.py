@@ -15,7 +15,7 @@ from ..stored import StoredTensor
 from ..tensor_file import Blanks, TensorFile, blank, in_files, write_rows
 from ..weight_types import WeightTypes
 from .bnb import BitsandbytesEncoding
-from .encoding import BAND_UNIT, Encoding, Export, Targets, cannot_export
+from .encoding import BAND_UNIT, Encoding, Export, Targets, cannot_export, check_no_adapter_beside
 from .fp8 import Fp8Encoding
 from .gptq import GptqEncoding, check_shape
 from .unrotated import UnrotatedMatrix
@@ -29,6 +29,7 @@ class HfWriter:
     def __init__(self, model: StoredModel, types: WeightTypes, folder: Path) -> None:
         self._model, self._folder = model, folder
         self.check_family(model.spec)
+        check_no_adapter_beside(model)
         first = model.part(0, *model.spec.layers[0].quantizable_parts()[0]).matrix
         if types.rotates or first.layout.codec.is_rotated:
             way_out = "Convert the 16-bit model that it was made from, with --quant gptq --format hf."

@@ -19,6 +19,7 @@ from ..shard import Shard
 from ..shard_slices import RowSlice, SegmentSlice, ShardSlices
 from ..stored import StoredTensor
 from ..tensor_file import TensorFile, blank, in_files, write_rows
+from .encoding import check_no_adapter_beside
 from .writer import FILE_BYTES, write_text_files
 
 _CPU = torch.device("cpu")
@@ -56,6 +57,7 @@ class ShardedWriter:
         slices: Sequence[ShardSlices],
         folder: Path,
     ) -> None:
+        check_no_adapter_beside(model)
         self._model, self._quantization, self._shards, self._folder = model, quantization, tuple(shards), folder
         self._matrices = _matrices_of(slices)
         self._vectors: dict[str, tuple[StoredTensor, list[RowSlice]]] = {}

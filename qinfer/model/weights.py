@@ -13,6 +13,7 @@ from qkernels import HADAMARD_BLOCK, Backend, ExpertWeights, FusedWeight, InputT
 from ..loaders import LayerShard, LinearSpec, ModelSpec, MoeSpec, RankWeights
 from .experts import ExpertLinear, Experts, PackedExperts
 from .host_experts import HostExperts
+from .lora import AdaptedExperts, AdaptedWeight
 from .narrowing import multiply_in
 from .rank import Rank
 
@@ -53,7 +54,7 @@ class WeightSource(Protocol):
 class PackedLinear:
     """A linear layer over packed weights that computes in `dtype`. A float32 input, and its result, may exceed that."""
 
-    matrix: FusedWeight
+    matrix: FusedWeight | AdaptedWeight
     bias: Tensor | None
     dtype: torch.dtype
     wide: bool = False  # its result is float32 in any case
@@ -79,8 +80,9 @@ class PackedWeights:
         return (lambda x: linear(self._backend.transform(x, transform))) if transform else linear
 
     def fused_linear(self, spec: LinearSpec) -> tuple[Linear, InputTransform | None]:
-        matrix = self._unused.matrices.pop(self._prefix + spec.name)
-        return PackedLinear(matrix, self._bias(spec), self._dtype, spec.wide), self._transform(spec)
+        matrix, adapter = self._unused.matrices.pop(self._prefix + spec.name), self._adapter(spec.name)
+        weight = AdaptedWeight(matrix, *adapter) if adapter else matrix
+        return PackedLinear(weight, self._bias(spec), self._dtype, spec.wide), self._transform(spec)
 
     def experts(self, spec: MoeSpec) -> Experts:
         if host := self._host:
@@ -119,7 +121,15 @@ class PackedWeights:
         if transform and spec.has_input_per_expert:
             transform = replace(transform, factors=transform.factors.view(count, -1))
         bias = None if bias is None else bias.view(count, matrices[0].rows)
-        return ExpertLinear(join(matrices), transform, bias)
+        joined, adapters = join(matrices), [self._adapter(f"{expert}.{spec.name}") for expert in range(count)]
+        if all(adapters):
+            joined = AdaptedExperts(joined, *map(join, zip(*adapters, strict=True)))
+        return ExpertLinear(joined, transform, bias)
+
+    def _adapter(self, name: str) -> list[FusedWeight]:
+        """Return the matrices A and B that run beside a quantized one, or nothing."""
+        keys = (f"{self._prefix}{name}.lora_{factor}" for factor in "ab")
+        return [self._unused.matrices.pop(key) for key in keys if key in self._unused.matrices]
 
     def _bias(self, spec: LinearSpec) -> Tensor | None:
         bias = self.vector(f"{spec.name}.bias")

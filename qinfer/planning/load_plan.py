@@ -12,6 +12,7 @@ from ..loaders import (
     QinferError,
     Sizer,
     StoredModel,
+    find_adapted_model,
     find_model,
     open_headers_only,
     read_generation_defaults,
@@ -35,7 +36,7 @@ class LoadPlan:
 def find_source(options: Options, machine: Machine | None = None) -> ModelSource:
     """Find the model. If the user must choose a GGUF file, say which fit `machine`, which defaults to this one."""
     try:
-        return find_model(options.model, options.revision, options.download_dir)
+        return find_adapted_model(options.model, options.lora, options.revision, options.download_dir)
     except ChoiceError as error:
         with suppress(QinferError):
             error.args = (_which_fit(error, options, machine),)
@@ -73,6 +74,8 @@ def open_model(
         if must_fit:
             plan_load(sketch, options, machines)
     tokenizer_folder = source.download_tokenizer(options.tokenizer)
+    if source.adapter and source.adapter.download() and options.tokenizer is None:
+        tokenizer_folder = source.adapter.folder
     read_generation_defaults(source.folder, options.generation_config, options.override_generation_config, spec.config)
     warn_of_misplaced_overrides(source.folder, options.hf_overrides or {})
     source.download_weights()
@@ -80,7 +83,7 @@ def open_model(
     model.tokenizer_folder = tokenizer_folder
     layer_kind(model.spec, options)
     model.check_layers()
-    return model
+    return source.adapter.applied_to(model) if source.adapter else model
 
 
 def plan_load(model: StoredModel, options: Options, machines: Sequence[Machine] | None = None) -> LoadPlan:

@@ -22,6 +22,7 @@ def convert(options: Options, out: str, as_hf: bool = False, force: bool = False
     """Write the converted model to `out`, and return the size of its weight files in bytes."""
     destination, source = Destination(out, force), find_source(options)
     other_inputs = [options.gptq.calibration] if options.gptq.calibration else []
+    other_inputs += [source.adapter.folder] if source.adapter else []
     destination.check(source.folder, other_inputs)
     if options.quantization == "auto" and read_spec(source.folder, gguf=source.gguf).format is None:
         raise QinferError(

@@ -118,7 +118,7 @@ def _reference(model: StoredModel, options: Options, against: str | None) -> Loa
     """Plan the reference model's load. It is larger than the tested model, so it may need every card, or the CPU."""
     plain = replace(options.quantized_as(None), quantize_head=False, kv_cache="plain", max_model_len=None)
     if against is not None:
-        plain = replace(plain, model=against, revision=None)
+        plain = replace(plain, model=against, revision=None, lora=None)
         vocabulary, model = model.spec.vocab_size, open_model(find_source(plain), plain, must_fit=False)
         if model.spec.vocab_size != vocabulary:
             raise QinferError(

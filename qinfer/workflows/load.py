@@ -78,6 +78,7 @@ def _convert_line(options: Options) -> str:
     flags = as_flags(
         quantization="gptq",
         revision=options.revision,
+        lora=options.lora,
         tokenizer=options.tokenizer,
         hf_overrides=options.hf_overrides,
         rope_scaling=options.rope_scaling,

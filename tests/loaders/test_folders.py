@@ -166,8 +166,8 @@ def test_a_models_folder_in_the_hubs_cache_leads_to_its_snapshot(tiny, tmp_path)
     ("files", "words"),
     [
         (["config.json", "model.Q4_K_M.gguf"], "is no GGUF file"),
-        (["adapter_config.json", "adapter_model.safetensors"], "adapter.*merge_and_unload"),
-        (["config.json", "adapter_config.json", "adapter_model.bin"], "adapter"),
+        (["adapter_config.json", "adapter_model.safetensors"], r"adapter_config\.json.*peft_type"),
+        (["config.json", "adapter_config.json", "adapter_model.bin"], r"adapter_config\.json.*peft_type"),
         (["params.json", "consolidated.00.pth"], "Meta's or Mistral's own format"),
         (["checkpoint-500/config.json"], "such as .*checkpoint-500"),
         (["config.json"], "has no weights"),
