@@ -16,7 +16,7 @@ from .settings import Settings
 
 _FILE = "generation_config.json"
 
-_SAMPLERS = ("temperature", "top_p", "top_k", "min_p")
+_SAMPLERS = ("temperature", "top_p", "top_k", "min_p", "typical_p")
 # From a key of the file to the field of SamplingParams whose default it sets.
 _FIELDS = {
     **{key: key for key in (*_SAMPLERS, "repetition_penalty", "presence_penalty", "frequency_penalty")},
@@ -39,7 +39,7 @@ _LACKING: dict[str, object] = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "max_time")),
     **dict.fromkeys(("constraints", "force_words_ids", "dola_layers", "watermarking_config")),
 }
-_LACKING_SAMPLERS: dict[str, object] = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+_LACKING_SAMPLERS: dict[str, object] = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 # Older versions of transformers wrote this default into the files that they saved.
 _UNSET_MAX_LENGTH = 20
 

@@ -24,6 +24,7 @@ class SamplingParams:
     n: int = 1
     best_of: int | None = None
     temperature: float = 1.0
+    temperature_last: bool = False
     top_p: float = 1.0
     top_k: int = 0
     min_p: float = 0.0
@@ -32,6 +33,7 @@ class SamplingParams:
     xtc_threshold: float = 0.1
     xtc_probability: float = 0.0
     repetition_penalty: float = 1.0
+    repetition_penalty_range: int = 0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     dry_multiplier: float = 0.0
@@ -71,6 +73,7 @@ class SamplingParams:
         self.xtc_probability = number("xtc_probability", self.xtc_probability, 0, 1)
         self._check_dry()
         self.repetition_penalty = number("repetition_penalty", self.repetition_penalty, 0, above_low=True)
+        self.repetition_penalty_range = whole_number("repetition_penalty_range", self.repetition_penalty_range, 0)
         self.presence_penalty = number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = number("frequency_penalty", self.frequency_penalty, -2, 2)
         if self.seed is not None:

@@ -94,7 +94,7 @@ def _adapt_calls(message: Json, results: list[Json], template: Template) -> list
 def _adapt_call(call: Mapping[str, Any], template: Template) -> Json:
     function = call.get("function", call)
     given = function.get("arguments")
-    written: object = (arguments := _as_object(given))
+    written: object = (arguments := as_object(given))
     if arguments and isinstance(given, str) and template.takes_arguments_as_text:
         written = given  # the cache has it with the model's own spacing
     elif template.type_of_arguments is str:
@@ -102,12 +102,12 @@ def _adapt_call(call: Mapping[str, Any], template: Template) -> Json:
     return {"type": "function", **call, "function": {**function, "arguments": written}}
 
 
-def _as_object(arguments: object) -> Mapping[str, Any]:
+def as_object(arguments: object) -> Mapping[str, Any]:
     """A call that was broken or cut off is shown with no arguments. A refusal would end the chat for good."""
     with suppress(ValueError, RecursionError):
         if isinstance(arguments, str):
             arguments = json.loads(arguments, strict=False)
-            json.dumps(arguments, ensure_ascii=False).encode()  # it may have half of a surrogate pair
+            json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()  # it may have half of a surrogate pair
         if isinstance(arguments, Mapping):
             return arguments
     return {}

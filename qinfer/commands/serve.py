@@ -9,7 +9,8 @@ from ..config.vllm_flags import SWITCHES, WITH_VALUES
 from .listed_flags import CommandWithLists
 from .shared import given_options, ignored_flags, ignored_options, model_options
 
-_KOBOLD = "--launch-kobold-api"
+# Aphrodite and vLLM need these for routes that are always on here.
+_ROUTE_SWITCHES = ("launch_kobold_api", "enable_tokenizer_info_endpoint")
 # vLLM needs these for tool calls and reasoning. Here the chat template tells the formats.
 _PARSER_SWITCHES = ("enable_auto_tool_choice", "enable_reasoning", "exclude_tools_when_tool_choice_none")
 _PARSER_NAMES = ("tool_call_parser", "reasoning_parser")
@@ -42,10 +43,18 @@ _PARSER_NAMES = ("tool_call_parser", "reasoning_parser")
     metavar="N",
     help="The most sequences that may run or wait. Further requests get a 429.  [default: 2048]",
 )
+@click.option(
+    "--allowed-origins",
+    metavar="LIST",
+    help="""The web pages that may call the server, such as '["http://localhost:3000"]'.  [default: none]""",
+)
+@click.option("--allowed-methods", default="*", hidden=True)
+@click.option("--allowed-headers", default="*", hidden=True)
+@click.option("--allow-credentials", is_flag=True, hidden=True)
 @click.option("--seed", type=int, metavar="S", help="For requests that have no seed.")
 @model_options
 @ignored_options(_PARSER_SWITCHES, _PARSER_NAMES)
-@ignored_options(("launch_kobold_api", *SWITCHES, *(f"no_{name}" for name in (*SWITCHES, "enable_lora"))), WITH_VALUES)
+@ignored_options((*_ROUTE_SWITCHES, *SWITCHES, *(f"no_{name}" for name in (*SWITCHES, "enable_lora"))), WITH_VALUES)
 def serve(
     host: str,
     port: int,
@@ -54,23 +63,26 @@ def serve(
     chat_template: str | None,
     default_chat_template_kwargs: str | None,
     max_queued_seqs: int,
+    allowed_origins: str | None,
+    allowed_methods: str,
+    allowed_headers: str,
+    allow_credentials: bool,
     **flags: Any,
 ) -> None:
-    """Serve OpenAI's API.
+    """Serve the APIs of OpenAI, Anthropic and Kobold.
 
     MODEL is a Hub name or a folder; the default is HuggingFaceTB/SmolLM2-135M-Instruct. The usual flags of vLLM and
     Aphrodite work too. SIGTERM lets open requests finish.
     """
     from ..server.serving import serve
-    from ..server.settings import ServerSettings, find_api_keys, read_chat_template, read_template_variables
+    from ..server.settings import ServerSettings, find_api_keys, read_chat_template, read_cors, read_template_variables
 
     given, log = given_options(flags), logging.getLogger("qinfer")
     template = None if chat_template is None else read_chat_template(chat_template)
     names = tuple(dict.fromkeys(filter(None, served_model_name))) or (given["model"],)
     variables = read_template_variables(default_chat_template_kwargs) if default_chat_template_kwargs else {}
-    settings = ServerSettings(host, port, names, template, max_queued_seqs, find_api_keys(api_key), variables)
-    if ignored := [flag for flag in ignored_flags() if flag != _KOBOLD]:
+    cors = read_cors(allowed_origins, allowed_methods, allowed_headers, allow_credentials)
+    settings = ServerSettings(host, port, names, template, max_queued_seqs, find_api_keys(api_key), variables, cors)
+    if ignored := [flag for flag in ignored_flags() if flag[2:].replace("-", "_") not in _ROUTE_SWITCHES]:
         log.warning(f"These flags have no meaning here, and are ignored: {', '.join(ignored)}.")
-    if _KOBOLD in ignored_flags():
-        log.warning(f"{_KOBOLD}: the Kobold routes are not offered. Use a client's OpenAI-compatible mode.")
     serve(given, settings)

@@ -20,7 +20,7 @@ from .grammars import Grammars
 
 _log = logging.getLogger("qinfer")
 
-_SAMPLERS = {"temperature", "top_p", "top_k", "min_p"}
+_SAMPLERS = {"temperature", "top_p", "top_k", "min_p", "typical_p"}
 
 
 class ModelSettings:

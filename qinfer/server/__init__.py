@@ -1,1 +1,1 @@
-"""`qinfer serve`: an OpenAI-compatible server over the same engine as `LLM`."""
+"""`qinfer serve`: the APIs of OpenAI, Anthropic and Kobold, over the same engine as `LLM`."""

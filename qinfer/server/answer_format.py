@@ -14,7 +14,9 @@ _KEYS = {
     "json_schema": "json",
     "grammar": "grammar",
 }
-FORMAT_FIELDS = ("response_format", "structured_outputs", *_KEYS)
+# The Responses API and Anthropic's have a format like `response_format`, in the first two or as the third.
+_HOLDERS = ("text", "output_config")
+FORMAT_FIELDS = (*_HOLDERS, "output_format", "response_format", "structured_outputs", *_KEYS)
 
 
 def asked_format(fields: Mapping[str, Any]) -> tuple[str, dict[str, Any]] | None:
@@ -30,6 +32,8 @@ def asked_format(fields: Mapping[str, Any]) -> tuple[str, dict[str, Any]] | None
 
 
 def _read(name: str, value: Any) -> dict[str, Any] | None:
+    if name in _HOLDERS and value:
+        value = value.format
     if value in (None, "", []):
         return None
     if name in _KEYS:
@@ -45,9 +49,7 @@ def _read(name: str, value: Any) -> dict[str, Any] | None:
             return {"json": schema}
         case {"type": "json_object"}:
             return {"json_object": True}
-    raise ApiError(
-        400,
-        'response_format must be {"type": "text"}, {"type": "json_object"}, or '
-        '{"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}.',
-        name,
-    )
+    place = f"{name}.format" if name in _HOLDERS else name
+    inner = '"json_schema": {"name": ..., "schema": {...}}' if name == "response_format" else '"schema": {...}'
+    message = f'{place} must be {{"type": "text"}}, {{"type": "json_object"}}, or {{"type": "json_schema", {inner}}}.'
+    raise ApiError(400, message, name)

@@ -5,42 +5,37 @@
 import inspect
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from ..chat.request import ChatRequest
 from .errors import ApiError
-from .protocol import MOST_LISTED, MOST_LOGPROBS, Body, Generating, Strict
+from .protocol import MOST_LISTED, MOST_LOGPROBS, Body, Generating, Lenient, Strict
 from .unsupported import is_idle_in_message
 
 MOST_MESSAGES, MOST_TOOLS = 10_000, 1024
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=256)]
 
 
-class _Lenient(Strict):
-    """Clients put data of their own in these, such as hints for caching."""
-
-    model_config = ConfigDict(extra="ignore")
-
-
-class Function(_Lenient):
-    name: Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=256)]
+class Function(Lenient):
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class ChatTool(_Lenient):
+class ChatTool(Lenient):
     type: Literal["function"] = "function"
     function: Function
 
 
-class CalledFunction(_Lenient):
+class CalledFunction(Lenient):
     name: str = ""
     arguments: Any = None
 
 
-class ToolCall(_Lenient):
+class ToolCall(Lenient):
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction

@@ -7,11 +7,12 @@ from ..chat.parser import Parser
 from ..engine.detokenizer import Completion
 from ..text.tokenizer import Tokenizer
 from .chat_protocol import ChatBody
+from .choices import ChoicesReply
 from .logprobs import chat_logprobs
-from .replies import Json, Reply, Update
+from .replies import Json, Update
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     def __init__(
         self,
         body: ChatBody,
@@ -27,7 +28,7 @@ class ChatReply(Reply):
     def whole(self) -> Json:
         return super().whole() | self._prompt_ids()
 
-    def opening_chunks(self) -> Iterator[Json]:
+    def opening_events(self) -> Iterator[Json]:
         for place in range(len(self.completions)):
             delta = {"role": "assistant", "content": ""}
             chunk = self._chunk_of({"index": place, "delta": delta, "logprobs": None, "finish_reason": None})

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors, and their shape in each API."""
 
 import json
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from fastapi import Response
 
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPICS_KINDS = _KINDS | {404: "not_found_error", 413: "request_too_large"}
+_KOBOLDS_KINDS = {401: "unauthorized", 404: "not_found", 429: "service_unavailable"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -14,14 +16,26 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
-    @property
-    def body(self) -> dict[str, Any]:
+    def in_openais_shape(self) -> dict[str, Any]:
         kind = _KINDS.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    @property
-    def response(self) -> Response:
-        return json_response(self.body, self.status, _HEADERS.get(self.status))
+    def in_anthropics_shape(self) -> dict[str, Any]:
+        kind = _ANTHROPICS_KINDS.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def in_kobolds_shape(self) -> dict[str, Any]:
+        kind = _KOBOLDS_KINDS.get(self.status, "server_error" if self.status >= 500 else "bad_input")
+        # SillyTavern looks under `error` if it has asked for a stream.
+        return {"detail": {"msg": str(self), "type": kind}, "error": {"message": str(self)}}
+
+    def response(self, path: str) -> Response:
+        """Return the response in the shape of the API that the path belongs to."""
+        if path.startswith("/v1/messages"):
+            body = self.in_anthropics_shape()
+        else:
+            body = self.in_kobolds_shape() if path.startswith("/api/") else self.in_openais_shape()
+        return json_response(body, self.status, _HEADERS.get(self.status))
 
 
 class PromptTooLongError(ApiError):

@@ -62,7 +62,7 @@ class Guard:
             await self._serve(scope, receive, noting_send)
         except ApiError as error:
             self._log_refusal(scope, error)
-            await error.response(scope, receive, noting_send)
+            await error.response(scope["path"])(scope, receive, noting_send)
         # The app has answered it with a 500 already, if it still could.
         except Exception as error:
             cause = self._loggable(f"{type(error).__name__}: {first_line(error):.200}")

@@ -16,11 +16,13 @@ from ..loaders import QinferError
 from ..sampling_params import SamplingParams
 from ..text.tokenizer import Message, text_of
 from .admission import MOST_BYTES_EACH, PROMPT_TOKEN_BYTES, TOO_LARGE
+from .aliases import BANNED
 from .chat_protocol import ChatBody, TokenizeBody
 from .chat_reply import ChatReply
+from .choices import CompletionReply
 from .errors import ApiError, PromptTooLongError
-from .protocol import SAMPLING_FIELDS, CompletionBody, DetokenizeBody, Generating
-from .replies import CompletionReply
+from .infill import infill_format
+from .protocol import SAMPLING_FIELDS, CompletionBody, DetokenizeBody, Generating, Sampled
 from .settings import ServerSettings
 from .threads import Job
 
@@ -35,6 +37,7 @@ _PART_CHARACTERS, _TOKENS_PER_CUT = 1 << 14, 16
 class Intake:
     def __init__(self, engine: Engine, settings: ServerSettings) -> None:
         self._engine, self._settings, self._chats = engine, settings, Chats(engine)
+        self.model_name, self.context = settings.model_names[0], engine.context
 
     def chat(self, body: ChatBody, job: Job) -> ChatReply:
         if body.top_logprobs and not body.logprobs:
@@ -48,7 +51,7 @@ class Intake:
         is_edited = body.truncate_prompt_tokens or body.add_special_tokens
         with _calling_the_format(body.format_field):
             completions, parsers = self.start_chat(body.chat_request(), sampling, job, edit if is_edited else None)
-        return ChatReply(body, completions, parsers, self._settings.model_names[0], self._engine.tokenizer)
+        return ChatReply(body, completions, parsers, self.model_name, self._engine.tokenizer)
 
     def start_chat(
         self,
@@ -70,6 +73,32 @@ class Intake:
             completions = conversation.prepare(prompt, params)
             return completions, [conversation.parser() for _ in completions]
 
+    def start_one_answer(self, request: ChatRequest, body: Sampled, job: Job) -> tuple[Completion, Parser]:
+        """Do that for an API that has no `n`."""
+        with _calling_the_format(body.format_field):
+            sampling = body.sampling(self._engine.defaults.sampling.get("max_tokens"))
+            [completion], [parser] = self.start_chat(request, sampling, job)
+        return completion, parser
+
+    def start_story(self, memory: str, story: str, context: int, body: Sampled, max_tokens: int) -> list[Completion]:
+        """Continue a text as Kobold does. It keeps `memory`, and as much of the story's end as fits."""
+        with _calling_the_format(body.format_field):
+            params = self._params(body.sampling(max_tokens), prompts=1)
+            context = min(context, self.context)
+            with _blaming("prompt"):
+                first = self._engine.tokenizer.opening_tokens + self.encode_text(memory, add_special_tokens=False)
+                rest = self.encode_text(story, add_special_tokens=False)
+                # A limit near the context must not cost the whole story. The answer then ends when the context is full.
+                if (room := context - min(params.max_tokens or 0, context // 2) - len(first)) < 1:
+                    message = f"memory has {len(first)} tokens, and leaves no room in a context of {context}."
+                    raise ApiError(400, f"{message} Shorten it, or raise max_context_length.", "memory")
+                return self._engine.prepare(first + rest[-room:], params)
+
+    def encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Return the tokens of a text, which need not fit the context."""
+        with _blaming("prompt"):
+            return self._encode(text, add_special_tokens, must_fit=False)
+
     def encode_chat(self, request: ChatRequest, job: Job) -> list[int]:
         """Return the prompt of a chat of any API, which need not fit the context."""
         with _blaming("messages"):
@@ -82,6 +111,10 @@ class Intake:
     def _completions(self, body: CompletionBody) -> CompletionReply:
         models_default = self._engine.defaults.sampling.get("max_tokens", _DEFAULT_COMPLETION_TOKENS)
         given, sampling = body.prompts(), body.sampling(min(models_default, _DEFAULT_COMPLETION_TOKENS))
+        if body.suffix:
+            infill = infill_format(self._engine.tokenizer_if_any, body)
+            given = [infill.prompt(each, body.suffix) for each in given]
+            sampling["stop_token_ids"] = [*body.stop_token_ids, *infill.end_tokens]
         only_score = body.echo and sampling["max_tokens"] == 0
         sampling |= {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
         params = self._params(sampling | {"max_tokens": 1} if only_score else sampling, len(given))
@@ -96,7 +129,7 @@ class Intake:
                 if (total := total + len(whole)) * PROMPT_TOKEN_BYTES > MOST_BYTES_EACH:
                     raise ApiError(400, TOO_LARGE, "prompt")
             completions = self._engine.prepare_all(prompts, params, only_score)
-        name, tokenizer = self._settings.model_names[0], self._engine.tokenizer_if_any
+        name, tokenizer = self.model_name, self._engine.tokenizer_if_any
         return CompletionReply(body, completions, name, tokenizer, echoed if body.echo else ())
 
     def tokenize(self, body: TokenizeBody, job: Job) -> dict[str, Any]:
@@ -117,10 +150,22 @@ class Intake:
             check_token_ids(body.tokens, self._engine.spec)
             return {"prompt": self._engine.tokenizer.decode(body.tokens, skip_special_tokens=False)}
 
+    def tokenizer_info(self) -> dict[str, Any]:
+        with _blaming(None):
+            inner = self._engine.tokenizer.inner
+        tokens = {name: getattr(inner, name, None) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+        info = {"tokenizer_class": type(inner).__name__, "vocab_size": len(inner), "model_max_length": self.context}
+        return info | tokens | {"chat_template": self._settings.chat_template or inner.chat_template}
+
     def _params(self, sampling: Mapping[str, Any], prompts: int) -> SamplingParams:
         if outputs := sampling.get("structured_outputs"):
             with _blaming("structured_outputs"):  # its errors begin with one of its own keys
                 as_structured_outputs(outputs)
+        sampling = dict(sampling)
+        if sampling.pop("ban_eos_token", False):
+            tokenizer = self._engine.tokenizer_if_any
+            ends = self._engine.defaults.end_tokens.union(tokenizer.end_tokens if tokenizer else ())
+            sampling["logit_bias"] = sampling.get("logit_bias", {}) | dict.fromkeys(ends, BANNED)
         with _blaming(None):
             params = self._engine.model_sampling(**sampling)
         if most_tokens := self._engine.defaults.most_tokens:

@@ -1,11 +1,15 @@
 """The bodies of requests: which parameters there are, and their types. `SamplingParams` checks the ranges."""
 
+# pydantic copies a default
+
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ..sampling_params import SamplingParams
+from .aliases import renamed, with_own_sampler_names
 from .answer_format import asked_format
 from .errors import ApiError
 from .json_text import read_object
@@ -17,6 +21,16 @@ MOST_BAD_WORDS, LONGEST_BAD_WORD = 256, 64
 MOST_ALLOWED = 1 << 18
 
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
+
+
+def or_text(listed: Any, wrap: Callable[[str], object]) -> BeforeValidator:
+    """Let a field that is a list be one text instead. A union would make its errors hard to read."""
+    return BeforeValidator(lambda given: [wrap(given)] if isinstance(given, str) else given, str | listed)
+
+
+_Stops = Annotated[list[Annotated[str, Field(max_length=LONGEST_STOP)]], Field(max_length=MOST_STOPS)]
+Stops = Annotated[_Stops, or_text(_Stops, str)]
 
 
 class Strict(BaseModel):
@@ -41,13 +55,24 @@ class Strict(BaseModel):
         return is_idle(name, value)
 
 
+class Lenient(Strict):
+    """Clients put data of their own in these, such as hints for caching."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
 class Body(Strict):
     model: str | None = None
 
     @classmethod
+    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Return the body with each parameter under the name of its field."""
+        return given
+
+    @classmethod
     def parse(cls, content: bytes | bytearray) -> Self:
         try:
-            return cls.model_validate(read_object(content))
+            return cls.model_validate(cls.respelled(read_object(content)))
         except ValidationError as error:
             problem = error.errors()[0]
         place = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in problem["loc"])[1:]
@@ -56,42 +81,45 @@ class Body(Strict):
         raise ApiError(400, f"{place or 'The body'} is not valid: {problem['msg']}.", place or None)
 
 
-class StreamOptions(Strict):
-    model_config = ConfigDict(extra="ignore")
-
+class StreamOptions(Lenient):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class Generating(Body):
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
-    request_id: Any = None
-    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] = 0
-    truncation_side: Literal["left", "right"] = "left"
-    max_tokens: int | None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+class Sampled(Body):
+    """The settings that every API takes."""
 
-    n: Annotated[int, Field(ge=1, le=MOST_N)] = 1
-    best_of: Annotated[int, Field(le=MOST_N)] | None = None
+    max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
+    temperature_last: bool = False
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
+    typical_p: float | None = None
+    nsigma: float | None = None
+    xtc_threshold: float | None = None
+    xtc_probability: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_range: int | None = None
+    dry_sequence_breakers: Strings | None = None
     repetition_penalty: float | None = None
+    repetition_penalty_range: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: Annotated[dict[str, Any], Field(max_length=MOST_LISTED)] | None = None
     seed: int | None = None
-    stop: Annotated[list[Annotated[str, Field(max_length=LONGEST_STOP)]], Field(max_length=MOST_STOPS)] = []
+    stop: Stops = []
     stop_token_ids: Annotated[TokenIds, Field(max_length=MOST_LISTED)] = []
     allowed_token_ids: Annotated[TokenIds, Field(max_length=MOST_ALLOWED)] = []
     bad_words: Annotated[
         list[Annotated[str, Field(max_length=LONGEST_BAD_WORD)]], Field(max_length=MOST_BAD_WORDS)
     ] = []
+    banned_strings: Strings = []
     ignore_eos: bool = False
+    ban_eos_token: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
 
@@ -105,10 +133,9 @@ class Generating(Body):
     json_schema: Any = None
     grammar: Any = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _with_a_list_of_stops(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return given | {"stop": [given["stop"]]} if isinstance(given.get("stop"), str) else given
+    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return with_own_sampler_names(given)
 
     @property
     def format_field(self) -> str:
@@ -116,17 +143,38 @@ class Generating(Body):
         return asked[0] if (asked := asked_format(vars(self))) else "structured_outputs"
 
     def sampling(self, default_max_tokens: int | None) -> dict[str, Any]:
-        """Return the arguments of SamplingParams that the request sets."""
-        if self.stream and (self.best_of or 1) > self.n:
-            raise ApiError(400, "best_of cannot be streamed, since the best is known only at the end.", "best_of")
+        """Return the arguments of SamplingParams that the request sets, and `ban_eos_token`."""
         given = {name: getattr(self, name) for name in self.model_fields_set & SAMPLING_FIELDS}
         if given.get("top_p") == 0:  # OpenAI allows it, and keeps the likeliest token
             given["top_p"] = sys.float_info.min
-        given["structured_outputs"] = asked[1] if (asked := asked_format(vars(self))) else None
-        limits = (self.max_completion_tokens, self.max_tokens)
-        max_tokens = next((limit for limit in limits if limit is not None), default_max_tokens)
-        given |= {"stop": list(filter(None, self.stop)), "bad_words": list(filter(None, self.bad_words))}
-        return given | {"allowed_token_ids": self.allowed_token_ids or None, "max_tokens": max_tokens}
+        for name in given.keys() & {"stop", "bad_words", "banned_strings", "dry_sequence_breakers"}:
+            given[name] = list(filter(None, given[name]))
+        return given | {
+            "structured_outputs": asked[1] if (asked := asked_format(vars(self))) else None,
+            "allowed_token_ids": self.allowed_token_ids or None,
+            "max_tokens": default_max_tokens if self.max_tokens is None else self.max_tokens,
+            "ban_eos_token": self.ban_eos_token,
+        }
+
+
+class Generating(Sampled):
+    """What OpenAI's chats and completions share."""
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    request_id: Any = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] = 0
+    truncation_side: Literal["left", "right"] = "left"
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    n: Annotated[int, Field(ge=1, le=MOST_N)] = 1
+    best_of: Annotated[int, Field(le=MOST_N)] | None = None
+
+    def sampling(self, default_max_tokens: int | None) -> dict[str, Any]:
+        if self.stream and (self.best_of or 1) > self.n:
+            raise ApiError(400, "best_of cannot be streamed, since the best is known only at the end.", "best_of")
+        given = super().sampling(default_max_tokens)
+        return given | {"max_tokens": self.max_completion_tokens} if self.max_completion_tokens else given
 
 
 SAMPLING_FIELDS = frozenset(Generating.model_fields.keys() & SamplingParams.__dataclass_fields__.keys())
@@ -134,14 +182,16 @@ SAMPLING_FIELDS = frozenset(Generating.model_fields.keys() & SamplingParams.__da
 
 class CompletionBody(Generating):
     prompt: Any
+    suffix: str = ""
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] | None = None
     add_special_tokens: bool = True
 
-    @model_validator(mode="before")
     @classmethod
-    def _without_a_chats_switch(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return given | {"logprobs": None} if given.get("logprobs") is False else given
+    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("logprobs") is False:  # as in a chat
+            del given["logprobs"]
+        return renamed(super().respelled(given), {"add_bos_token": "add_special_tokens", "n_probs": "logprobs"})
 
     def prompts(self) -> list[str | list[int]]:
         listed = self.prompt if isinstance(self.prompt, list) and not _are_ids(self.prompt) else [self.prompt]

@@ -9,16 +9,22 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 
 from .errors import ApiError
-from .json_text import pieces_of
-from .replies import Reply, Update
+from .replies import Json, Reply, Update
 
 _BLOCK_CHARACTERS, _BLOCK_S = 1 << 16, 0.002
 # Sending waits only while the client is behind. Without a pause, nothing else would run, and a client that has hung up
 # would go unnoticed. asyncio logs each write to it from the fifth on.
 _BLOCKS_IN_A_ROW = 4
+# Agents give up on a stream that is silent for minutes, as it is while a long prompt is read.
+_TICK_S = 10
+
+
+class Tick:
+    """Some time has passed."""
+
 
 # The end of the answers is None, or the error that ended them.
-Updates = asyncio.Queue[Update | ApiError | None]
+Updates = asyncio.Queue[Update | Tick | ApiError | None]
 
 
 def whole_response(pieces: Iterable[str]) -> Response:
@@ -35,23 +41,29 @@ def stream_response(reply: Reply, updates: Updates) -> Response:
     return StreamingResponse(_stream(reply, updates), headers=headers, media_type="text/event-stream")
 
 
+async def keep_ticking(updates: Updates) -> None:
+    while True:
+        await asyncio.sleep(_TICK_S)
+        updates.put_nowait(Tick())
+
+
 async def _stream(reply: Reply, updates: Updates) -> AsyncIterator[str]:
-    # The role goes out with the first token, since clients measure time to first token by the first chunk.
-    opening, sent = reply.opening_chunks(), count(1)
-    while isinstance(update := await updates.get(), Update):
-        if chunk := reply.chunk(update):
-            for block in _blocks(_events(chain(opening, [chunk]))):
-                yield block
-                if not next(sent) % _BLOCKS_IN_A_ROW:
-                    await asyncio.sleep(0)
-    yield "".join(_events(reply.closing_chunks() if update is None else [update.body])) + "data: [DONE]\n\n"
+    # The opening goes out with the first token, since clients measure time to first token by the first event.
+    opening, sent, is_silent = reply.opening_events(), count(1), True
 
+    def text_of(events: Iterable[Json]) -> Iterator[str]:
+        return _blocks(chain.from_iterable(map(reply.framed, chain(opening, events))))
 
-def _events(chunks: Iterable[object]) -> Iterator[str]:
-    for chunk in chunks:
-        yield "data: "
-        yield from pieces_of(chunk)
-        yield "\n\n"
+    while isinstance(update := await updates.get(), Update | Tick):
+        if isinstance(update, Tick):
+            events, is_silent = reply.waiting_events() if is_silent else [], True
+        elif events := reply.events(update):
+            is_silent = False
+        for block in text_of(events) if events else ():
+            yield block
+            if not next(sent) % _BLOCKS_IN_A_ROW:
+                await asyncio.sleep(0)
+    yield "".join(text_of(reply.closing_events(update))) + reply.last_words
 
 
 def _blocks(pieces: Iterable[str]) -> Iterator[str]:

@@ -14,6 +14,8 @@ from .chat_protocol import is_template_variable
 
 # vLLM's and Aphrodite's variables count too, so that a server that migrates to qinfer still requires its key.
 _KEY_VARIABLES = ("QINFER_API_KEY", "VLLM_API_KEY", "APHRODITE_API_KEY")
+# A page that was opened from a file has the origin "null".
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^\s/*]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,7 @@ class ServerSettings:
     most_sequences: int  # running or waiting
     api_keys: tuple[str, ...] = field(repr=False)
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    cors: Mapping[str, Any] = field(default_factory=dict)  # the arguments of Starlette's middleware, if it is wanted
 
 
 def find_api_keys(given: Sequence[str]) -> tuple[str, ...]:
@@ -33,6 +36,32 @@ def find_api_keys(given: Sequence[str]) -> tuple[str, ...]:
     if not all(keys := tuple(key.strip() for key in given)):
         raise QinferError("--api-key has an empty key. Give a key, or leave the flag out.")
     return keys
+
+
+def read_cors(origins: str | None, methods: str, headers: str, allows_credentials: bool) -> dict[str, Any]:
+    """Read vLLM's four flags. With no origins, no other site's page may read a response."""
+    listed = [each.lower().removesuffix("/") for each in _read_list("--allowed-origins", origins or "")]
+    if wrong := [each for each in listed if not _ORIGIN.fullmatch(each)]:
+        raise QinferError(
+            f"--allowed-origins has {wrong[0]:.80}, which is no origin. Give * or one such as http://localhost:3000."
+        )
+    cors = {
+        "allow_origins": listed,
+        "allow_methods": _read_list("--allowed-methods", methods.upper()),
+        "allow_headers": _read_list("--allowed-headers", headers),
+        "allow_credentials": allows_credentials,
+    }
+    return cors if listed else {}
+
+
+def _read_list(flag: str, given: str) -> list[str]:
+    """Read a JSON list, as vLLM takes it, or words with commas between them."""
+    if not given.lstrip().startswith("["):
+        return given.replace(",", " ").split()
+    with suppress(ValueError, RecursionError):
+        if all(isinstance(each, str) for each in json.loads(given)):
+            return list(json.loads(given))
+    raise QinferError(f"""{flag} is not a JSON list of strings. An example is '["*"]', with both kinds of quotes.""")
 
 
 def read_template_variables(given: str) -> dict[str, Any]:

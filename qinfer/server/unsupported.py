@@ -8,22 +8,27 @@ _OFF_VALUES: OffValues = {
     # Labels, and hints for scheduling, caching and transport.
     **dict.fromkeys(("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"), ANY),
     **dict.fromkeys(("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"), ANY),
-    **dict.fromkeys(("request_id", "session_id", "priority", "stream_interval"), ANY),
+    **dict.fromkeys(("request_id", "session_id", "priority", "stream_interval", "stream_options", "quiet"), ANY),
+    **dict.fromkeys(("client_metadata", "cache_control", "inference_geo", "speed", "api_type", "api_server"), ANY),
+    # The context that a front end has fitted its prompt to.
+    **dict.fromkeys(("truncation_length", "num_ctx"), ANY),
     # Settings of features that a request cannot switch on here.
     **dict.fromkeys(("parallel_tool_calls", "length_penalty", "early_stopping", "watermarking"), ANY),
     **dict.fromkeys(("media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"), ANY),
     **dict.fromkeys(("guided_decoding_backend", "routed_experts_prompt_start"), ANY),
-    **dict.fromkeys(("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "smoothing_curve", "xtc_threshold"), ANY),
-    **dict.fromkeys(("dry_base", "dry_allowed_length", "dry_sequence_breakers"), ANY),
+    **dict.fromkeys(("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "smoothing_curve"), ANY),
+    **dict.fromkeys(("adaptive_decay", "negative_prompt", "max_tool_calls"), ANY),
     "spaces_between_special_tokens": (True, False),
     # For these, 0, false or empty is not the only way to be off, or is no way.
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("do_sample", "add_bos_token", "include_reasoning"), (True,)),
     **dict.fromkeys(("web_search_options", "prompt_logprobs", "moderation"), ()),
-    **dict.fromkeys(("typical_p", "typical", "tfs", "tfs_z", "repeat_penalty", "rep_pen", "guidance_scale"), (1,)),
-    **dict.fromkeys(("thinking_token_budget", "reasoning_budget", "n_predict"), (-1,)),
-    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_length", "temp"), ()),
+    **dict.fromkeys(("tfs", "tfs_z", "guidance_scale"), (1,)),
+    **dict.fromkeys(("min_keep", "rep_pen_slope"), (0, 1)),
+    **dict.fromkeys(("thinking_token_budget", "reasoning_budget"), (-1,)),
+    **dict.fromkeys(("max_output_tokens", "max_length", "temp"), ()),
     "modalities": (["text"],),
+    "truncation": ("disabled",),
     "verbosity": ("medium",),
 }
 # Clients send these objects with every key null or 0.
@@ -39,6 +44,8 @@ def is_idle(name: str, value: object) -> bool:
     """True if an unsupported parameter can be dropped. Many clients send every sampler they know, switched off."""
     if name in _OFF_VALUES:
         return is_off(value, _OFF_VALUES[name])
+    if name == "adaptive_target":
+        return isinstance(value, int | float) and value <= 0
     if name in _GROUPS and isinstance(value, dict):
         return all(each in (None, 0) for each in value.values())
     return not value and (value != 0 or not _ABOUT_THINKING.search(name))

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -57,8 +57,11 @@ class Penalties:
         self.allowed = np.asarray(params.allowed_token_ids) if params.allowed_token_ids else None
         for token, bias in (*(params.logit_bias or {}).items(), *rules.biases.get((), {}).items()):
             self.values[self._place(token) + _BIAS] += bias
-        for token in set(prompt) if params.repetition_penalty != 1 else ():
+        penalized = prompt[-params.repetition_penalty_range :] if params.repetition_penalty != 1 else ()
+        for token in set(penalized):
             self.values[self._place(token) + _REPETITION] = params.repetition_penalty
+        self._in_range = deque(penalized if params.repetition_penalty_range else ())
+        self._counts_in_range = Counter(self._in_range)
 
         self._lengths = {len(before) for before in rules.biases if before}
         self._recent = deque(prompt, maxlen=max(self._lengths, default=0))
@@ -78,6 +81,8 @@ class Penalties:
         """Count a generated token toward the penalties and the rules."""
         params, place = self._params, self._place(token)
         self.values[place + _REPETITION] = params.repetition_penalty
+        if params.repetition_penalty_range:
+            self._move_range(token)
         self.values[place + _SUBTRACTED] += params.frequency_penalty
         if token not in self._answered:
             self._answered.add(token)
@@ -86,6 +91,14 @@ class Penalties:
         if self._lengths or self._usual_biases:
             self._recent.append(token)
             self._apply_rules(frozenset())
+
+    def _move_range(self, token: int) -> None:
+        self._in_range.append(token)
+        self._counts_in_range[token] += 1
+        if len(self._in_range) > self._params.repetition_penalty_range:
+            self._counts_in_range[oldest := self._in_range.popleft()] -= 1
+            if not self._counts_in_range[oldest]:
+                self.values[self._place(oldest) + _REPETITION] = 1
 
     def _apply_rules(self, banned: frozenset[int]) -> None:
         """Undo the last step's changes of the biases, and make those for the next step."""

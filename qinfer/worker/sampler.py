@@ -43,7 +43,11 @@ class Sampler:
         self._taken_back: list[float] = []
         self._constraints: list[Constraint | BannedStrings] = []
         self._pieces: Pieces | None = None
-        self._truncates = bool(params.temperature and (params.nsigma or params.typical_p < 1 or params.xtc_probability))
+        cuts = params.nsigma or params.typical_p < 1 or params.xtc_probability
+        self._heats_last = params.temperature_last and params.temperature != 1
+        self._truncates = bool(
+            params.temperature and (cuts or (self._heats_last and (params.top_p < 1 or params.min_p)))
+        )
         self.is_plain = not (self._truncates or params.dry_multiplier)  # then it has no masks, DRY or truncation
         self.dead_end: str | None = None  # why no token was allowed, if so
 
@@ -101,6 +105,7 @@ class Sampler:
             params.nsigma or math.inf,
             params.typical_p if params.typical_p < 1 else math.inf,
             params.xtc_threshold if excludes else math.inf,
+            self._heats_last,
         )
         return None if truncation == Truncation() else truncation
 

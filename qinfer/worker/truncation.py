@@ -24,6 +24,7 @@ class Truncation(NamedTuple):
     nsigma: float = math.inf
     typical_p: float = math.inf
     xtc_threshold: float = math.inf
+    ignores_temperature: bool = False  # it then applies last, to the tokens that are left
 
 
 def truncate(logits: Tensor, settings: list[SamplingSettings], truncations: Mapping[int, Truncation]) -> None:
@@ -41,7 +42,9 @@ def truncate(logits: Tensor, settings: list[SamplingSettings], truncations: Mapp
 
 def _weights(logits: Tensor, settings: Sequence[SamplingSettings], truncations: Sequence[Truncation]) -> Tensor:
     table = upload(torch.tensor(truncations, dtype=torch.float64, device="cpu"), logits.device)
-    nsigma, typical_p, xtc_threshold = table.split(1, dim=1)
+    nsigma, typical_p, xtc_threshold, _ = table.split(1, dim=1)
+    pairs = zip(settings, truncations, strict=True)
+    settings = [each._replace(temperature=1.0) if own.ignores_temperature else each for each, own in pairs]
     if any(each.nsigma < math.inf for each in truncations):
         logits = _within_sigmas(logits.double(), nsigma)
     weights = weights_of(logits, settings)

@@ -1,5 +1,6 @@
 """An engine whose model says what a test tells it to. Its tokenizer, settings and grammars are the real ones."""
 
+import asyncio
 import json
 from types import SimpleNamespace
 
@@ -8,10 +9,11 @@ from qinfer.chat.request import ChatRequest
 from qinfer.config.options import parse_options
 from qinfer.engine.engine import Engine
 from qinfer.engine.model_settings import ModelSettings
+from qinfer.executor.client import Acceptance
 from qinfer.loaders import read_spec
 from qinfer.text.tokenizer import Tokenizer
 from qinfer.worker.grammar import Constraint
-from qinfer.worker.messages import Token
+from qinfer.worker.messages import Occupancy, Token
 from tests.models import byte_level_tokenizer
 from tests.qinfer.chat.families import ADDED, FAMILIES, SPECIAL, TOOLS
 
@@ -31,8 +33,10 @@ class ScriptedEngine(Engine):
         self.tokenizer_if_any, self.spec, self.context = Tokenizer(folder), read_spec(model), 4096
         assert len(inner) <= self.spec.vocab_size
         self._settings = ModelSettings(model, self.spec, parse_options("model"))
-        self.defaults, self.client = self._settings.defaults, SimpleNamespace(close=lambda: None, ending=None)
+        self.defaults = self._settings.defaults
+        self.client = SimpleNamespace(close=lambda: None, ending=None, occupancy=Occupancy(), acceptance=Acceptance())
         self.script, self.chats = "", Chats(self)
+        self.pause_s = 0  # after each token of a server's answer
 
     def constraint(self, completion):
         params = completion.params
@@ -42,6 +46,7 @@ class ScriptedEngine(Engine):
         script = [*self.tokenizer.encode(self.script, add_special_tokens=False), *self.tokenizer.end_tokens]
         for place, completion in enumerate(completions):
             self.prompt, constraint = self.tokenizer.decode(completion.prompt, False), self.constraint(completion)
+            self.params = completion.params
             for count, token in enumerate(script, 1):
                 if constraint and not constraint.allowed()[token // 8] >> token % 8 & 1:
                     raise ForbiddenError(self.tokenizer.decode(script[:count], False))
@@ -58,6 +63,7 @@ class ScriptedEngine(Engine):
     async def generate_async(self, completions):
         for update in self.generate(completions):
             yield update
+            await asyncio.sleep(self.pause_s)
 
     def start_chat(self, family, messages=HI, tools=TOOLS, sampling=None, **fields):
         template = FAMILIES[family].template if family in FAMILIES else family

@@ -155,3 +155,9 @@ def test_the_answers_of_a_request_share_its_allowed_tokens(settings_of):
     params = settings_of({}).with_rules(SamplingParams(allowed_token_ids=[9, 5, 9]), None)
     first, second = (Sampler(params, seed, PROMPT).penalties.allowed for seed in "ab")
     assert (first.tolist(), first.ctypes.data) == ([5, 9], second.ctypes.data)
+
+
+def test_a_checkpoints_typical_p_is_a_default(settings_of):
+    assert settings_of({"do_sample": True, "typical_p": 0.5}).default_params({}).typical_p == 0.5
+    asked = settings_of({"do_sample": False}).default_params({"typical_p": 0.5})
+    assert (asked.typical_p, asked.temperature) == (0.5, 1)

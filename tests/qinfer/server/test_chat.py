@@ -1,20 +1,15 @@
 """Tools, reasoning and formats through OpenAI's own client, whose streaming helper checks the order of the chunks."""
 
 import json
-import socket
-import threading
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import openai
 import pytest
-import uvicorn
 from pydantic import BaseModel
 
-from qinfer.server.routes import build_app
-from qinfer.server.settings import ServerSettings
 from tests.qinfer.chat.families import CALLS, FAMILIES, TOOLS
-from tests.qinfer.chat.scripted import HI, ScriptedEngine, parts
-from tests.qinfer.server.servers import serving
+from tests.qinfer.chat.scripted import HI, parts
+from tests.qinfer.server.servers import scripted_server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -27,33 +22,15 @@ class Weather(BaseModel):
     city: str
 
 
-@pytest.fixture(scope="module")
-def engine(tiny, tmp_path_factory):
-    with closing(ScriptedEngine(tiny("llama"), tmp_path_factory.mktemp("tokenizer"))) as engine:
-        yield engine
-
-
 @contextmanager
 def client_of(engine, family, variables=None):
-    app = build_app(engine, ServerSettings("", 0, ("m",), FAMILIES[family].template, 16, (), variables or {}))
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        try:
-            with openai.OpenAI(
-                base_url=address, api_key="-", max_retries=0, _strict_response_validation=True
-            ) as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join()
+    with scripted_server(engine, family, template_variables=variables or {}) as server:
+        yield server.client
 
 
-@pytest.fixture(scope="module")
-def client(engine):
-    with client_of(engine, "hermes") as client:
-        yield client
+@pytest.fixture
+def client(scripted):
+    return scripted.client
 
 
 @pytest.fixture
@@ -207,27 +184,3 @@ def test_a_refusal_names_its_field_and_its_cause(ask, fields, param, cause):
     with pytest.raises(openai.BadRequestError, match=cause) as refusal:
         ask("Hi", **fields)
     assert refusal.value.param == param
-
-
-@pytest.mark.slow
-def test_a_real_model_on_two_ranks_calls_a_tool_and_uses_its_result():
-    function = {
-        "name": "get_weather",
-        "description": "Get a city's weather.",
-        "parameters": Weather.model_json_schema(),
-    }
-    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
-    flags = "--tp 2 --max-model-len 1024 --served-model-name m --enable-auto-tool-choice --tool-call-parser hermes"
-    with serving("ibm-granite/granite-4.0-350m", *flags.split()) as server:
-        fields = {"tools": [{"type": "function", "function": function}], "temperature": 0, "max_tokens": 60}
-        first = streamed(server.client, messages=messages, stream_options={"include_usage": True}, **fields)
-        message = first.choices[0].message
-        assert parts(message.model_dump())[2] == [("get_weather", {"city": "Oslo"})]
-        result = '{"temperature_celsius": 17, "condition": "rain"}'
-        messages += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": result}]
-        second = server.client.chat.completions.create(model="m", messages=messages, **fields)
-        assert ("17" in second.choices[0].message.content, second.choices[0].finish_reason) == (True, "stop")
-        assert second.usage.prompt_tokens_details.cached_tokens == (first.usage.total_tokens - 1) // 16 * 16
-
-        forced = streamed(server.client, messages=HI, tool_choice="required", **fields).choices[0]
-        assert (forced.finish_reason, parts(forced.message.model_dump())[2][0][1].keys()) == ("tool_calls", {"city"})

@@ -13,10 +13,10 @@ from qinfer import SamplingParams
 from qinfer.engine.detokenizer import Completion
 from qinfer.server import middleware
 from qinfer.server.admission import ADMITTED_BYTES, MOST_BYTES_EACH, Capacity, Share
+from qinfer.server.choices import CompletionReply
 from qinfer.server.errors import ApiError
 from qinfer.server.json_text import pieces_of, read_object
 from qinfer.server.protocol import CompletionBody
-from qinfer.server.replies import CompletionReply
 from qinfer.worker.messages import Score, Token
 from tests.processes import eventually
 from tests.qinfer.server.servers import serving

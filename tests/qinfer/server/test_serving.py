@@ -30,8 +30,9 @@ def test_aphrodites_line_works_and_sigterm_drains(tiny, tmp_path):
         "--max-context-len-to-capture 512 --max-num-batched-tokens 24000 --max-num-seqs 46 --quantization gptq"
     )
     with serving(*line.split(), key="KEY") as server:
-        for flag in ("--trust-remote-code", "--block-size", "--swap-space", "--launch-kobold-api"):
+        for flag in ("--trust-remote-code", "--block-size", "--swap-space"):
             assert server.notices.count(flag) == 1
+        assert server.ask("/api/v1/model")[1] == {"result": "dolf"}
         assert server.ask("/v1/models", headers={})[0] == 401
         tokens = server.ask("/tokenize", {"model": "dolf", "messages": HI})[1]["tokens"]
         assert server.ask("/detokenize", {"tokens": tokens})[1] == {"prompt": "Hi!"}

@@ -84,3 +84,14 @@ def test_extreme_settings_pick_the_best_token(params):
 def test_a_penalty_does_not_hide_an_overflow(value):
     sampler = Sampler(SamplingParams(repetition_penalty=2), "seed", prompt=[1])
     assert next_token(sampler, torch.tensor([1.0, value, 2.0])) == NOT_FINITE
+
+
+@pytest.mark.parametrize("reach", [1, 3, 8])
+def test_a_repetition_penalty_reaches_only_as_far_as_its_range(reach):
+    tokens = torch.randint(6, (30,), generator=torch.Generator().manual_seed(reach)).tolist()
+    logits = torch.randn(1, 6, generator=torch.Generator().manual_seed(0))
+    sampler = Sampler(SamplingParams(repetition_penalty=2, repetition_penalty_range=reach), "seed", tokens[:5])
+    for stop in range(5, len(tokens)):
+        expected = transformers.RepetitionPenaltyLogitsProcessor(2.0)(torch.tensor([tokens[:stop][-reach:]]), logits)
+        assert torch.equal(penalize(logits, {0: sampler.penalties}), expected)
+        sampler.count(tokens[stop])

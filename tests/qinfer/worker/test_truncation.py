@@ -69,3 +69,12 @@ def test_an_overflow_still_shows(value):
 def test_no_value_is_read_from_the_device():
     sampler = Sampler(SamplingParams(dry_multiplier=1, dry_sequence_breakers=[], **ALL), "seed", [1] * 9)
     assert sample(torch.empty(20, 9, device="meta"), [sampler, None] * 10, load_backend("torch")).shape == (20,)
+
+
+def test_a_temperature_that_comes_last_does_not_change_which_tokens_are_kept():
+    logits = torch.tensor([0.6, 0.3, 0.06, 0.04]).log().repeat(400, 1)
+    for is_last, kept in ((True, {0, 1}), (False, {0, 1, 2, 3})):
+        sampler = Sampler(SamplingParams(temperature=50, top_p=0.85, temperature_last=is_last), "seed", [0])
+        tokens = sample(logits, [sampler] * 400, load_backend("torch"))
+        assert set(tokens.tolist()) == kept
+        assert (tokens == 0).float().mean() == pytest.approx(1 / len(kept), abs=0.07)

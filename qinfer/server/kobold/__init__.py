@@ -1,0 +1,1 @@
+"""The API of KoboldAI, with KoboldCpp's additions."""

@@ -1,0 +1,87 @@
+"""What holds for all routes: the key, the limits, the metrics, CORS and their description."""
+
+import importlib.metadata
+import json
+from contextlib import ExitStack, closing
+
+import pytest
+from fastapi.openapi.models import OpenAPI
+
+from qinfer import QinferError
+from qinfer.server.settings import read_cors
+from tests.processes import ROOT
+from tests.qinfer.chat.families import FAMILIES
+from tests.qinfer.chat.scripted import HI
+from tests.qinfer.server.servers import scripted_server
+
+GENERATING = {
+    "/v1/responses": {"input": "Hi"},
+    "/v1/messages": {"messages": HI},
+    "/api/v1/generate": {"prompt": "Hi"},
+    "/api/extra/generate/stream": {"prompt": "Hi"},
+}
+VALUES = {"prompt": "Hi", "input": "Hi", "messages": HI, "tokens": [5]}
+SITE = "http://localhost:3000"
+
+
+def test_every_route_of_the_document_answers_as_it_says_needs_the_key_and_is_in_the_manual(engine, scripted):
+    engine.script, document = "Hi", scripted.ask("/openapi.json")[1]
+    manual = (ROOT / "docs" / "server.md").read_text()
+    assert OpenAPI.model_validate(document).info.version == importlib.metadata.version("qinfer")
+    for path, operations in document["paths"].items():
+        [operation], body = operations.values(), None
+        if "requestBody" in operation:
+            name = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
+            required = document["components"]["schemas"][name].get("required", ["prompt"] * ("tokenize" in path))
+            body = {each: VALUES[each] for each in required}
+        with closing(scripted.send(path.replace("{name}", "m"), body)) as connection:
+            response = connection.getresponse()
+            assert response.status == 200, response.read()
+            assert response.headers.get_content_type() in operation["responses"]["200"]["content"]
+        assert (scripted.ask(path, body, {})[0] == 401) == ("security" in operation) == (path != "/health")
+        assert path.replace("{name}", "NAME") in manual
+    assert "openapi.json" in scripted.ask("/docs")[1]
+
+
+def test_the_version_and_the_tokenizer_are_described(scripted):
+    assert scripted.ask("/version")[1] == {"version": importlib.metadata.version("qinfer")}
+    info = scripted.ask("/tokenizer_info")[1]
+    assert (info["bos_token"], info["eos_token"], info["chat_template"]) == ("<s>", "</s>", FAMILIES["hermes"].template)
+
+
+def test_every_api_counts_in_the_metrics_and_is_refused_by_a_full_queue(engine, monkeypatch):
+    with scripted_server(engine) as server, ExitStack() as connections:
+        engine.script = "XY"
+        assert {server.ask(path, body)[0] for path, body in GENERATING.items()} == {200}
+        assert server.metric("generation_tokens_total") == 3 * len(GENERATING)
+        monkeypatch.setattr(engine, "pause_s", 60)
+        body = {"prompt": "Hi", "n": 16, "stream": True}
+        connections.enter_context(closing(server.send("/v1/completions", body))).getresponse()
+        refusals = [server.ask(path, body) for path, body in GENERATING.items()]
+    assert {status for status, _ in refusals} == {429}
+    kinds = [(reply.get("detail") or reply["error"])["type"] for _, reply in refusals]
+    assert kinds == ["rate_limit_error"] * 2 + ["service_unavailable"] * 2
+
+
+def test_only_an_allowed_origin_may_read_responses_and_its_preflight_needs_no_key(engine, scripted):
+    def allowed(server, origin, method="GET", **headers):
+        with closing(server.send("/v1/models", None, {"Origin": origin, **headers}, method)) as connection:
+            response = connection.getresponse()
+            return response.status, response.headers["Access-Control-Allow-Origin"]
+
+    preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key"}
+    assert allowed(scripted, SITE) == allowed(scripted, SITE, "OPTIONS", **preflight) == (401, None)
+    with scripted_server(engine, cors=read_cors(json.dumps([SITE]), '["*"]', "*", False)) as server:
+        assert allowed(server, SITE, "OPTIONS", **preflight) == (200, SITE)
+        assert allowed(server, SITE) == (401, SITE)
+        assert allowed(server, SITE, Authorization=f"Bearer {server.key}") == (200, SITE)
+        assert allowed(server, "http://localhost:3001", "OPTIONS", **preflight) == (400, None)
+
+
+def test_origins_are_read_as_people_write_them():
+    for given in (f'["{SITE}", "*"]', f"{SITE}/,*", f" {SITE.upper()} *"):
+        assert read_cors(given, "*", "*", False)["allow_origins"] == [SITE, "*"]
+    assert read_cors(None, "*", "*", True) == read_cors("[]", "*", "*", False) == {}
+    for given, cause in (("localhost:3000", "no origin"), (f"{SITE}/chat", "no origin"), ("[*]", "JSON list")):
+        with pytest.raises(QinferError, match=cause):
+            read_cors(given, "*", "*", False)
