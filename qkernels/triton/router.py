@@ -72,7 +72,8 @@ def _route_launches(target: Target, tokens: int, experts: int, active: int) -> t
 @cached_launch
 def _route_launch(target: Target, experts: int, active: int) -> Launch:
     lanes = next_power_of_2(experts)
-    tokens = min(max(_SCORES_AT_ONCE // lanes, 1), 128)
+    # With twice as many, the compiler passes two tokens' flags through local memory.
+    tokens = min(max(_SCORES_AT_ONCE // 2 // lanes, 1), 128)
     options = Tile(tokens, lanes, warps=8).options(target)
     return prepare(_route, (experts,), EXPERTS=experts, ACTIVE=active, LANES=lanes, TOKENS=tokens, **options)
 
