@@ -14,6 +14,7 @@ from .blocks import LinearSpec, NormName, Part, VectorSpec
 from .checkpoint import Checkpoint, Headers, open_checkpoint
 from .converted import ConvertedCheckpoint, Manifest, read_manifest
 from .errors import QinferError
+from .families.family import PredictionNames
 from .formats import Format, Module, PlainMatrix, StoredMatrix
 from .formats.rotated import FACTOR_DTYPE, HeldFactors, MissingFactors, part_of, rotated_width
 from .gguf.views import open_gguf
@@ -52,6 +53,9 @@ class StoredModel:
         # The shards of a converted folder.
         self.shards = manifest.shards if manifest else ()
         self._checkpoint = checkpoint
+        # A draft model or this one's prediction head, and the names of its modules if it is itself such a head.
+        self.draft: StoredModel | None = None
+        self.predicts: PredictionNames | None = None
         self._unquantized = self._checkpoint.has_only_floats()
         # Merging an adapter, or decoding a model, often leaves the old label in place.
         if spec.format and self._unquantized:
@@ -135,6 +139,28 @@ class StoredModel:
         other.held_factors = {name: HeldFactors.of(name, self.folder, values) for name, values in factors.items()}
         return other
 
+    def prediction_head(self) -> "StoredModel":
+        """Return the checkpoint's head for multi-token prediction, as a model of one layer that shares the tables."""
+        spec, head = self.spec, copy.copy(self)
+        if names := spec.family.prediction_head:
+            names = PredictionNames(*(name.format(len(spec.layers)) for name in names))
+        layers = [layer for layer in spec.layers if layer.mixer.pool is None]
+        if not (names and layers and self._holds(names.projection)):
+            raise QinferError(
+                f"{self.folder} has no prediction head. Qwen3.5, Qwen3-Next, GLM and DeepSeek-V3 are released with "
+                "one, but conversions often drop it. Use --draft lookup, or a draft model."
+            )
+        spec.config.one_of("mtp_use_dedicated_embeddings", (False,), False)
+        head.spec, head.predicts, head.draft = replace(spec, layers=(layers[-1],)), names, None
+        return head
+
+    def prediction_input(self) -> tuple[StoredTensor, StoredTensor, StoredMatrix]:
+        """Return a prediction head's norms of the embedding and of the state, and the projection of the two."""
+        assert self.predicts
+        names, width = self.predicts, self.spec.hidden_size
+        first, second = (self._vector(f"{name}.weight", width) for name in (names.embedding_norm, names.state_norm))
+        return first, second, self._matrix(Module(names.projection, (width,), 2 * width))
+
     def part(self, layer: int, part: Part, expert: int | None) -> StoredPart:
         module, rows = self._module(layer, part, expert)
         if self._holds_apart(module.name, part):
@@ -153,7 +179,7 @@ class StoredModel:
         """Return the input factors of a rotated linear layer: one run for each expert, if their inputs differ."""
         experts = self.spec.layers[layer].experts
         runs = experts.count if experts and linear.has_input_per_expert else 1
-        name = f"{self.spec.family.layer.format(layer)}{linear.name}"
+        name = f"{self._prefix(layer)}{linear.name}"
         return self._factors_of(name, runs * rotated_width(linear.columns.size))
 
     def table_factors(self, table: StoredMatrix) -> StoredTensor:
@@ -161,17 +187,16 @@ class StoredModel:
 
     def norm(self, layer: int, norm: NormName) -> StoredTensor:
         family, length = self.spec.family, self.spec.layers[layer].norms[norm]
-        return self._vector(f"{family.layer.format(layer)}{family.norms[norm]}.weight", length)
+        return self._vector(f"{self._prefix(layer)}{family.norms[norm]}.weight", length)
 
     def final_norm(self) -> StoredTensor:
-        return self._vector(f"{self.spec.family.final_norm}.weight", self.spec.hidden_size)
+        return self._vector(f"{(self.predicts or self.spec.family).final_norm}.weight", self.spec.hidden_size)
 
     def layer_input_norm(self) -> StoredTensor:
         return self._vector(_LAYER_NORM, self.spec.layer_input_width)
 
     def vector(self, layer: int, vector: VectorSpec) -> StoredTensor:
-        family = self.spec.family
-        return self._vector(family.layer.format(layer) + family.vectors[vector.name], *vector.shape)
+        return self._vector(self._prefix(layer) + self.spec.family.vectors[vector.name], *vector.shape)
 
     def bias(self, module: Module) -> StoredTensor:
         return self._vector(f"{module.name}.bias", module.rows)
@@ -208,6 +233,9 @@ class StoredModel:
             if name.startswith(layers) and not (is_known or _HARMLESS.search(name)):
                 raise self._checkpoint[name].error("has no place in the model that the config describes", MISMATCH)
 
+    def _prefix(self, layer: int) -> str:
+        return (self.predicts or self.spec.family).layer.format(layer)
+
     def _vector(self, name: str, *shape: int) -> StoredTensor:
         return self._checkpoint[name].expect(FLOATS, shape)
 
@@ -222,7 +250,7 @@ class StoredModel:
 
     def _module(self, layer: int, part: Part, expert: int | None) -> tuple[Module, range]:
         family, shapes = self.spec.family, self.spec.layers[layer].shapes
-        prefix, modules = family.layer.format(layer), family.modules(of_an_expert=expert is not None)
+        prefix, modules = self._prefix(layer), family.modules(of_an_expert=expert is not None)
         candidates = {prefix + name.format(expert): parts for name, parts in modules if part in parts}
         name = self._first_held(candidates, part)
         heights = tuple(shapes[each][0] for each in candidates[name])

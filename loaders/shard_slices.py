@@ -143,6 +143,8 @@ class ShardPlanner:
     def add_tables(self, vocabulary: range) -> ShardSlices:
         """Add what belongs to no layer: the embeddings, the head and the final norm."""
         model, types = self._model, self._types
+        if model.predicts:
+            return self._add_prediction_ends()
         tables = {
             "embedding": (model.embedding, types.embedding if model.head else types.head),
             "head": (model.head, types.head),
@@ -193,6 +195,16 @@ class ShardPlanner:
             if matrix.layout.codec.is_rotated:
                 factors, columns = self._model.factors(index, linear), linear.columns
                 self._add_factors(f"{index}.{linear.name}", factors, columns.size, columns.held_by(shard))
+        return self.slices
+
+    def _add_prediction_ends(self) -> ShardSlices:
+        """Add what a prediction head has in place of tables."""
+        embedding_norm, state_norm, projection = self._model.prediction_input()
+        whole = DecodedMatrix.of(projection), RowSlice(0, range(projection.layout.rows))
+        self._add_matrix("projection", [whole], range(projection.module.columns))
+        self._add_norm("embedding_norm", embedding_norm)
+        self._add_norm("state_norm", state_norm)
+        self._add_norm("final_norm", self._model.final_norm())
         return self.slices
 
     def _add_linear(

@@ -65,8 +65,6 @@ class Meeting:
 
 
 class ThreadCommunicator:
-    is_last_stage = True
-
     def __init__(self, meeting, rank):
         self._exchange = lambda share: meeting.exchange(rank, share)
         self.is_capturable = meeting.ranks == 1

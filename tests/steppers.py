@@ -2,11 +2,15 @@
 
 import collections
 import itertools
+import queue
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 from qinfer import SamplingParams
+from qinfer.config.options import parse_options
 from qinfer.planning.paging import pages_for
 from qinfer.worker.communicator import Communicator
 from qinfer.worker.drafters import Drafter
@@ -14,7 +18,9 @@ from qinfer.worker.jobs import Job
 from qinfer.worker.messages import Limits, Load, Request, Sampling
 from qinfer.worker.model_runner import ModelRunner
 from qinfer.worker.offload import load_rank_weights
+from qinfer.worker.rank_models import RankModels
 from qinfer.worker.stepper import Stepper
+from qinfer.workflows.load import prepare_model
 from qkernels import load_backend, why_no_cpu_backend
 from tests.ranks import DEVICE, placement_on, plans_of
 
@@ -75,3 +81,92 @@ class KnowingDrafter(Drafter):
 
     def forget(self, sequence):
         pass
+
+
+class QueueCommunicator:
+    """Ranks that are threads, with a queue from each to each."""
+
+    def __init__(self, queues, rank, placement):
+        self._queues, self._rank, tp_size, size = queues, rank, placement.tp_size, len(placement.rank_devices)
+        self._stage, self._all = range(rank - rank % tp_size, rank - rank % tp_size + tp_size), range(size)
+        self._before, self._after, self.is_capturable = (rank - tp_size) % size, (rank + tp_size) % size, size == 1
+
+    def _exchange(self, own, ranks):
+        for rank in ranks:
+            self._queues[self._rank, rank].put(own.clone())
+        return [self._take(rank) for rank in ranks]
+
+    def _take(self, rank):
+        return self._queues[rank, self._rank].get(timeout=60)
+
+    def all_reduce(self, partial):
+        return partial if len(self._stage) == 1 else sum(self._exchange(partial.float(), self._stage))
+
+    def gather_logits(self, own, widths):
+        return torch.cat(self._exchange(own, self._stage), dim=1)
+
+    def wait_for_all(self, number):
+        return int(sum(self._exchange(torch.tensor(number), self._all)))
+
+    def send_batch(self, *batch):
+        for rank in self._stage[1:]:
+            self._queues[0, rank].put(batch)
+
+    def pass_batch_on(self, *batch):
+        self._queues[self._rank, self._after].put(batch)
+
+    def receive_batch(self):
+        return self._take(self._before if self._stage[0] else 0)
+
+    def send_hidden(self, hidden):
+        self._queues[self._rank, self._after].put(hidden.clone())
+
+    def receive_hidden(self, tokens, width):
+        return self._take(self._before)
+
+
+@contextmanager
+def drafting_stepper(folder, backend="cpu", **options):
+    """Yield rank 0's stepper, and each draft that it makes with the tokens before it. The other ranks are threads.
+
+    Drafts count as free and sure, since those of a tiny model would never pay.
+    """
+    if backend == "cpu" and (reason := why_no_cpu_backend()):
+        pytest.skip(reason)
+    options = parse_options(folder, backend=backend, dtype="float32", max_model_len=128, **options)
+    with prepare_model(options) as load_plan:
+        loads = Load.for_each(load_plan.budget.placement, load_plan.budget.plans)
+    pages = {pool: 3 * pages_for(128, pool) + 12 for pool in loads[0].spec.pools}
+    limits, made = Limits(pages, 40, 3, 128, verified_rows=24), []
+    queues = {pair: queue.SimpleQueue() for pair in itertools.product(range(len(loads)), repeat=2)}
+
+    @torch.inference_mode()
+    def run(load):
+        communicator = QueueCommunicator(queues, load.rank, load.placement)
+        models = RankModels(load, load_backend(backend), communicator, lambda done: None)
+        models.start(limits)
+        assert (models.device_bytes, models.cache_bytes) == (load.plan.weight_bytes, load.plan.cache_bytes(pages))
+        models.warm_up()
+        while load.rank and (batch := communicator.receive_batch()):
+            models.follow(*batch)
+        return models
+
+    with ThreadPoolExecutor(len(loads)) as threads:
+        others = [threads.submit(run, load) for load in loads[1:]]
+        try:
+            drafter = (models := run(loads[0])).drafter()
+            chances, propose, drafter.pass_cost = drafter.chances, drafter.propose, 0
+
+            def noted(step, lengths):
+                drafts = propose(step, lengths)
+                made.extend((own.tokens[:], draft) for (own, _), draft in zip(step, drafts, strict=True) if draft)
+                return drafts
+
+            drafter.chances = lambda own, most: [0.99] * len(chances(own, min(most, len(own.tokens) % 5)))
+            drafter.propose = noted
+            yield Stepper(loads[0], models.runner, limits, drafter), made
+        finally:
+            for rank, load in enumerate(loads[1:], 1):
+                queues[max(rank - load.placement.tp_size, 0), rank].put(None)
+        for other in others:
+            other.result()

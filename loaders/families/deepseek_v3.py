@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..blocks import AttentionSpec, Experts, LatentAttentionSpec
 from ..rope import sharpening
 from ..settings import Settings
-from .family import LINEARS, NORMS, Family, read_experts, shared_expert, shared_rope
+from .family import LINEARS, NORMS, Family, PredictionNames, read_experts, shared_expert, shared_rope
 
 
 def sigmoid_experts(config: Settings) -> Experts:
@@ -87,4 +87,7 @@ DEEPSEEK_V3 = Family(
     shared_linears=shared_expert("mlp.shared_experts"),
     norms={**NORMS, "query_latent": "self_attn.q_a_layernorm", "latent": "self_attn.kv_a_layernorm"},
     vectors={"choice_bias": "mlp.gate.e_score_correction_bias"},
+    prediction_head=PredictionNames(
+        *(f"model.layers.{{}}.{name}" for name in ("", "enorm", "hnorm", "eh_proj", "shared_head.norm"))
+    ),
 )

@@ -43,6 +43,16 @@ class Scales(NamedTuple):
     logits: float = 1.0
 
 
+class PredictionNames(NamedTuple):
+    """The modules of a checkpoint's prediction head. `{}` stands for the number of the model's own layers."""
+
+    layer: str
+    embedding_norm: str
+    state_norm: str
+    projection: str  # of the two normed halves, in that order
+    final_norm: str
+
+
 def read_experts(config: Settings, size_key: str, normalized: bool, active_key: str = "num_experts_per_tok") -> Experts:
     spellings = ("num_local_experts", "n_routed_experts")
     count = config.count(next((key for key in spellings if key in config), "num_experts"), most=_MOST_EXPERTS)
@@ -128,6 +138,7 @@ class Family:
     layer: str = "model.layers.{}."
     final_norm: str = "model.norm"
     head: str = "lm_head"
+    prediction_head: PredictionNames | None = None
     # Modules of a layer that checkpoints hold even where the model does not use them.
     idle_modules: tuple[str, ...] = ()
     # A tensor in a layer that no block uses is refused. For the families that released versions ran, it is a warning.

@@ -32,6 +32,7 @@ GLM4_MOE = Family(
     shared_linears=DEEPSEEK_V3.shared_linears,
     norms={**NORMS, **HEAD_NORMS},
     vectors=DEEPSEEK_V3.vectors,
+    prediction_head=DEEPSEEK_V3.prediction_head,
 )
 
 GLM4_MOE_LITE = replace(

@@ -7,7 +7,17 @@ from qkernels import DeltaShape
 
 from ..blocks import AttentionSpec, DeltaSpec, Experts, MixerSpec
 from ..settings import Settings
-from .family import ATTENTION, HEAD_NORMS, LINEARS, NORMS, Family, listed_for, read_experts, shared_expert
+from .family import (
+    ATTENTION,
+    HEAD_NORMS,
+    LINEARS,
+    NORMS,
+    Family,
+    PredictionNames,
+    listed_for,
+    read_experts,
+    shared_expert,
+)
 from .qwen3_moe import QWEN3_MOE
 
 
@@ -65,6 +75,9 @@ QWEN3_5 = Family(
         "log_decays": "linear_attn.A_log",
         "decay_biases": "linear_attn.dt_bias",
     },
+    prediction_head=PredictionNames(
+        "mtp.layers.0.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
+    ),
     text_class="Qwen3_5ForCausalLM",
 )
 

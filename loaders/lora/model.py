@@ -76,6 +76,9 @@ class AdaptedModel(StoredModel):
         own._adapt_tables()
         return own
 
+    def prediction_head(self) -> StoredModel:
+        return self._base.prediction_head()
+
     def part(self, layer: int, part: Part, expert: int | None) -> StoredPart:
         stored = self._base.part(layer, part, expert)
         if (name := stored.matrix.module.name) not in self._adapted:

@@ -51,6 +51,7 @@ class Header(NamedTuple):
     logit_count: int
     has_runs: int = 0  # 1 if recurrent states take several of its one-token rows as one sequence
     fed_tokens: int = 0  # this many first token ids are not in the body: rank 0 has them on its device
+    is_for_head: int = 0  # 1 if the prediction head is to run it
 
 
 HEADER_LENGTH = len(Header._fields)

@@ -1,12 +1,14 @@
 """What comes before and after the layers: one rank's rows of the embeddings, and of the head."""
 
+import copy
 from dataclasses import replace
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qkernels import FusedWeight, InputTransform, hadamard
+from qkernels import FusedWeight, InputTransform, Norm, hadamard
 
 from ..planning.ranks import RankPlan
 from .layer_input import layer_inputs
@@ -73,6 +75,15 @@ class Tables:
         hidden, looked_up = embedded[:, : spec.hidden_size].contiguous(), embedded[:, spec.hidden_size :]
         projected = self._layer_projection(hidden.to(self._rank.activation_dtype))
         return hidden, layer_inputs(spec, projected, looked_up, self._layer_norm, self._rank.backend)
+
+    def ending_with(self, final_norm: Norm) -> Self:
+        """Return the same tables with another norm before the head."""
+        other = copy.copy(self)
+        other._final_norm = final_norm
+        return other
+
+    def final_states(self, hidden: Tensor) -> Tensor:
+        return self._rank.backend.rms_norm(hidden, self._final_norm, torch.float32)
 
     def head(self, hidden: Tensor) -> Tensor:
         """Return the logits of this rank's vocabulary shard, before any soft cap."""

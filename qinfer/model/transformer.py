@@ -8,10 +8,11 @@ from torch import Tensor
 from ..loaders import LayerShard, RankWeights
 from ..planning.ranks import Cache, RankPlan
 from .batch import Batch
+from .prediction import PredictionInput
 from .rank import Rank, StepContext
 from .sublayer import Sublayer, build_block
 from .tables import Tables
-from .weights import PackedWeights
+from .weights import PackedWeights, required
 
 
 class Offloader(Protocol):
@@ -24,8 +25,15 @@ class Offloader(Protocol):
 
 class Transformer:
     def __init__(
-        self, plan: RankPlan, weights: RankWeights, caches: Mapping[int, Cache], offloader: Offloader, rank: Rank
+        self,
+        plan: RankPlan,
+        weights: RankWeights,
+        caches: Mapping[int, Cache],
+        offloader: Offloader,
+        rank: Rank,
+        shared_tables: Tables | None = None,
     ) -> None:
+        """A prediction head has no tables of its own, and needs the model's as `shared_tables`."""
         spec, unused = plan.model.spec, RankWeights(dict(weights.matrices), dict(weights.vectors))
         self._offloader = offloader
         # True if a block synchronizes with the host, so that a step cannot be captured in a graph.
@@ -43,7 +51,11 @@ class Transformer:
             ]
             self._layers[index] = sublayers, own.vector("layer_scale")
             self.waits_for_host |= own.waits_for_host
-        if plan.shard.has_tables:
+        if shared_tables:
+            own = source("", LayerShard({}))
+            self.prediction_input = PredictionInput(own, plan.types.dtype, rank)
+            self.tables = shared_tables.ending_with(required(own.norm("final_norm")))
+        elif plan.shard.has_tables:
             self.tables = Tables(plan, source("", LayerShard({})), rank)
         if names := [*unused.matrices, *unused.vectors]:
             raise NotImplementedError(f"{names[0]} was loaded, but no block uses it")

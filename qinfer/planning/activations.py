@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from qkernels import REPLAYED_SIZES, SCRATCH_BYTES, SORTED_ROWS, CacheLayout, band_bytes
 
 from ..loaders import STATE, ModelSpec
-from .drafts import verified_rows
+from .drafts import state_rows, verified_rows
 from .placement import Placement
 from .ranks import RankPlan
 
@@ -25,7 +25,20 @@ _CPU_GRAPH_COPIES = 3
 def step_bytes(
     spec: ModelSpec, plans: Sequence[RankPlan], placement: Placement, rank: int, tokens: int, sequences: int
 ) -> int:
-    """Return a rank's peak activation bytes. The layers' tensors are freed before the logits, so the larger counts."""
+    """Return a rank's peak activation bytes. A draft runs between the model's steps, and has graphs of its own."""
+    passing, kept = _step_bytes(spec, plans, placement, rank, tokens, sequences)
+    if not (draft := plans[rank].draft):
+        return passing + kept
+    drafts = [plan.draft for plan in plans if plan.draft]
+    own_passing, own_kept = _step_bytes(draft.model.spec, drafts, placement, rank, tokens, sequences)
+    states = state_rows(tokens) * spec.hidden_size * _FLOAT if draft.model.predicts else 0
+    return max(passing, own_passing) + kept + own_kept + states
+
+
+def _step_bytes(
+    spec: ModelSpec, plans: Sequence[RankPlan], placement: Placement, rank: int, tokens: int, sequences: int
+) -> tuple[int, int]:
+    """Return the bytes during a step, and those of graphs. The layers' tensors are freed before the logits."""
     plan, gpu = plans[rank], placement.rank_devices[rank].gpu
     runs_triton = gpu is not None and placement.backend == "triton"
     itemsize = _FLOAT if spec.family.outgrows_float16 else placement.dtype.itemsize
@@ -59,7 +72,7 @@ def step_bytes(
         recorded += graph_sets * len(plan.shard.own_layers) * _GRAPH_LAYER_BYTES
     elif placement.replays and placement.backend == "cpu":
         recorded = graph_sets * sum(REPLAYED_SIZES["cpu"]) * (_CPU_GRAPH_COPIES * token_bytes + own_logits)
-    return max(tokens * token_bytes, logits) + scratch + recorded
+    return max(tokens * token_bytes, logits) + scratch, recorded
 
 
 def _token_bytes(spec: ModelSpec, plan: RankPlan, itemsize: int) -> int:
@@ -83,6 +96,7 @@ def _logit_row_bytes(spec: ModelSpec, vocabularies: Sequence[int], rank: int, it
 
 def attention_copy_bytes(plan: RankPlan, placement: Placement) -> int:
     """Return bytes per token of context for the torch backend's float32 copies of one layer's keys and values."""
-    paged = (cache for cache in plan.caches.values() if isinstance(cache, CacheLayout))
+    caches = [*plan.caches.values(), *(plan.draft.caches.values() if plan.draft else ())]
+    paged = (cache for cache in caches if isinstance(cache, CacheLayout))
     features = max((cache.kv_heads * (cache.head_dim + (cache.value_dim or 0)) for cache in paged), default=0)
     return 3 * features * _FLOAT if placement.backend == "torch" else 0

@@ -14,6 +14,7 @@ from qkernels import PAGE_TOKENS
 from ..config.options import FEWEST_BITS, GIB, Options
 from ..loaders import OutOfMemoryError, Sizer
 from .budget import LEAST_CONTEXT, Budget
+from .draft_models import has_draft_weights
 from .formats import format_flags, format_name
 from .hardware import Machine
 from .host_experts import expert_layers
@@ -179,6 +180,8 @@ class _Adviser:
 
     def _savings(self, start: Remedy) -> Iterator[_Saving]:
         options, budget = start.options, self._budget
+        if has_draft_weights(options):
+            yield "--draft lookup", {"draft": "lookup"}
         if options.kv_cache == "plain":
             yield "--kv-cache fp8", {"kv_cache": "fp8"}
         has_wide_tables = not (options.quantize_head or options.average_bits or options.head_bits)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from qkernels import MOST_SAVING_TOKENS, PAGE_TOKENS
+from qkernels import MOST_SAVING_TOKENS, PAGE_TOKENS, REPLAYED_SIZES
 
 from ..config.options import Options
 from ..loaders import STATE, ModelSpec
@@ -21,6 +21,8 @@ _MOST_VERIFIED_ROWS = 64
 _CPU_COSTS, _GPU_COSTS = (0.12, 0.35, 0.03), (0.02, 0.04, 0.1)
 # About how many times longer a byte of experts takes from RAM than from a card's memory.
 _HOST_SLOWNESS = 10
+# On a GPU, the launches of a small layer take about as long as reading this much.
+_LEAST_LAYER_BYTES = 32 << 20
 
 
 def longest_draft(options: Options) -> int:
@@ -30,6 +32,22 @@ def longest_draft(options: Options) -> int:
 def verified_rows(sequences: int, step_tokens: int, longest: int = LONGEST_DRAFT) -> int:
     """Return the most tokens in a step with drafts."""
     return min(sequences * (1 + longest), step_tokens, _MOST_VERIFIED_ROWS) if longest else 0
+
+
+def state_rows(step_tokens: int) -> int:
+    """Return how many final states a prediction head may need of a step, which may have been padded."""
+    return max(step_tokens, *map(max, REPLAYED_SIZES.values()))
+
+
+def draft_pass_cost(plan: RankPlan, placement: Placement) -> float:
+    """Return the time of one token of rank 0's draft model or prediction head, in steps of the model."""
+    assert plan.draft
+
+    def read_bytes(plan: RankPlan) -> int:
+        launches = placement.on_gpu * _LEAST_LAYER_BYTES * len(plan.shard.own_layers)
+        return max(plan.read_bytes + (_HOST_SLOWNESS - 1) * plan.host_read_bytes, launches, 1)
+
+    return read_bytes(plan.draft) / (read_bytes(plan) * placement.pp_size)
 
 
 def overlaps_steps(placement: Placement, plans: Sequence[RankPlan]) -> bool:

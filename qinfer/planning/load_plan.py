@@ -21,6 +21,7 @@ from ..loaders import (
 )
 from .advice import refusal
 from .budget import Budget
+from .draft_models import has_draft_weights, with_draft
 from .formats import layer_kind
 from .hardware import Machine, this_machine
 from .placement import announce_gpu_faults
@@ -66,13 +67,16 @@ def checked_spec(source: ModelSource, options: Options) -> ModelSpec:
 def open_model(
     source: ModelSource, options: Options, machines: Sequence[Machine] | None = None, must_fit: bool = True
 ) -> StoredModel:
-    """Download and open the model. Every check that needs no weights runs before they are downloaded."""
+    """Download and open the model. Every check that needs no weights runs before they are downloaded.
+
+    Without `must_fit` it is not going to be served, and so gets no draft.
+    """
     spec = checked_spec(source, options)
-    if source.lacks_weights():
+    if source.lacks_weights() or has_draft_weights(options):
         sketch = open_headers_only(source, spec)
         layer_kind(sketch.spec, options)
         if must_fit:
-            plan_load(sketch, options, machines)
+            plan_load(with_draft(sketch, options, downloads=False), options, machines)
     tokenizer_folder = source.download_tokenizer(options.tokenizer)
     if source.adapter and source.adapter.download() and options.tokenizer is None:
         tokenizer_folder = source.adapter.folder
@@ -83,6 +87,8 @@ def open_model(
     model.tokenizer_folder = tokenizer_folder
     layer_kind(model.spec, options)
     model.check_layers()
+    if must_fit:
+        with_draft(model, options, downloads=True)
     return source.adapter.applied_to(model) if source.adapter else model
 
 

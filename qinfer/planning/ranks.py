@@ -1,15 +1,16 @@
 """Each rank's shard and its size in bytes. The loader uses the same slices, so it allocates exactly this much."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
-from qkernels import COLUMN_TILE, Arena, CacheLayout, DeltaShape, KVCache, RecurrentState
+from qkernels import COLUMN_TILE, Arena, CacheLayout, DeltaShape, KVCache, RecurrentState, WeightKind
 
 from ..config.options import GIB, Options
 from ..loaders import Pool, QinferError, Shard, ShardSlices, Sizer, StoredModel, WeightTypes, slice_model
+from .draft_models import has_draft_weights, shared_pools
 from .formats import weight_types
 from .host_experts import ExpertBuffers, expert_buffers, host_expert_layers, spread
 from .sharding import DENSE_UNIT, SplitRatios, are_shards_of, only_layers, shard_stage, stage_layers
@@ -63,6 +64,8 @@ class RankPlan:
     read_bytes: int  # of weights read to decode one token
     host_read_bytes: int  # those of them that are experts in host memory
     page_bytes: Mapping[Pool, int]  # of one cache page, over all its layers of that pool
+    # A draft model, or its shard of a prediction head. `weight_bytes` and `page_bytes` count it too.
+    draft: "RankPlan | None" = None
 
     @cached_property
     def slices(self) -> ShardSlices:
@@ -107,6 +110,9 @@ def plan_ranks(sizer: Sizer, options: Options, dtype: torch.dtype, ratios: Split
             _plan_rank(sizer, options, types, only_layers(shard, layers), tp_rank, ratios.tp_size)
             for tp_rank, shard in enumerate(shards)
         ]
+    if sizer.draft and has_draft_weights(options):
+        drafts = _plan_drafts(sizer, sizer.draft, options, ratios, plans)
+        plans[: len(drafts)] = map(_with_draft, plans, drafts)
     return plans
 
 
@@ -156,6 +162,33 @@ def _plan_rank(
         host_read_bytes=sum(nbytes * experts.active // experts.count for nbytes, experts in routed),
         page_bytes=page_bytes,
     )
+
+
+def _plan_drafts(
+    sizer: Sizer, draft: Sizer, options: Options, ratios: SplitRatios, plans: Sequence[RankPlan]
+) -> list[RankPlan]:
+    """A draft model goes on rank 0, and a prediction head on the first stage. Nothing of them is offloaded."""
+    spec, own_types, is_head = draft.model.spec, plans[0].types, draft.model.predicts
+    options = replace(options, cpu_offload_gb=0, cpu_experts=None)
+    # Beside a quantized model, 16 bits would cost too much. FP8 needs no probe.
+    is_quantized = own_types.layers != "dense" or sizer.model.spec.format is not None
+    kind: WeightKind = "fp8" if is_quantized else "dense"
+    types, unit = WeightTypes(kind, kind, kind, own_types.dtype), COLUMN_TILE if is_quantized else DENSE_UNIT
+    if not is_head:
+        return [_plan_rank(draft, options, types, *shard_stage(spec, [1], unit), 0, 1)]
+    heads = []
+    for plan, shard in zip(plans, shard_stage(spec, ratios.shares_of(0), unit, ratios.whole_groups), strict=False):
+        vocabulary, tables = plan.shard.vocabulary, sizer.tables(plan.shard.vocabulary, own_types)
+        head = _plan_rank(draft, options, types, replace(shard, vocabulary=vocabulary), plan.tp_rank, plan.tp_size)
+        heads.append(replace(head, read_bytes=head.read_bytes + tables.nbytes - tables.lookup_bytes))
+    return heads
+
+
+def _with_draft(plan: RankPlan, draft: RankPlan) -> RankPlan:
+    page_bytes = dict(plan.page_bytes)
+    for own, pool in shared_pools(draft.model.spec, plan.model.spec).items():
+        page_bytes[pool] += draft.page_bytes[own]
+    return replace(plan, draft=draft, weight_bytes=plan.weight_bytes + draft.weight_bytes, page_bytes=page_bytes)
 
 
 def _offload(allowed_bytes: int, lookup_bytes: int, layer_bytes: Mapping[int, int]) -> Offload:

@@ -41,7 +41,6 @@ class Communicator:
         self._rank, self._size, self._tp_size = rank, len(placement.rank_devices), placement.tp_size
         self._device = placement.rank_devices[rank].device
         self._before, self._after = (rank - self._tp_size) % self._size, (rank + self._tp_size) % self._size
-        self.is_last_stage = rank + self._tp_size >= self._size
         self._uses_nccl = placement.uses_nccl
         self._wire = self._device if self._uses_nccl else torch.device("cpu")
         self._shared_memory: SharedMemoryAllReduce | None = None

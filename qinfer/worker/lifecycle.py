@@ -18,12 +18,10 @@ from .heartbeat import Heartbeat
 from .link_check import Watchdog, check_links
 from .link_faults import LinkError, describe_error
 from .messages import Done, Failed, Limits, Link, Load, Loaded, Progress, Ready, WorkerJob
-from .model_runner import ModelRunner
-from .offload import load_rank_weights
+from .rank_models import RankModels
 from .step_loop import StepLoop
 from .stepper import Stepper
-from .threads import ThreadGovernor, expert_threads
-from .warm_up import warm_up
+from .threads import ThreadGovernor
 
 
 def work_until_failure(parent: Link, open_store: Callable[[], Store], heartbeat: Heartbeat) -> None:
@@ -60,30 +58,28 @@ def _serve(load: Load, parent: Link, store: Store, heartbeat: Heartbeat) -> NoRe
     with closing(Watchdog(lambda cause: parent.send(Failed("link", cause)))) as watchdog:
         check_links(communicator, load.rank, load.placement, watchdog.watch)
 
-    crew = expert_threads(load.placement, load.rank)
-    loaded_weights = load_rank_weights(load.plan, backend, device, lambda done: parent.send(Progress(done)), crew)
-    parent.send(Loaded(loaded_weights.device_bytes, loaded_weights.host_bytes, _free_bytes(device, communicator)))
+    models = RankModels(load, backend, communicator, lambda done: parent.send(Progress(done)))
+    parent.send(Loaded(models.device_bytes, models.host_bytes, _free_bytes(device, communicator)))
 
     limits: Limits = parent.recv()
-    caches = load.plan.empty_caches(limits.pages, device)
-    runner = ModelRunner(load, loaded_weights, caches, backend, communicator, limits.decoded_rows)
+    models.start(limits)
     # Loading may be as slow as the disk is. From here on, a lack of progress is a hang.
     communicator.wait_for_all()
     heartbeat.watch_steps(lambda: communicator.calls, on_cpu=device.type == "cpu")
     heartbeat.has_work = load.rank == 0
     governor = ThreadGovernor(threads if device.type == "cpu" else 1)
     with governor.working():
-        warm_up(load, runner, communicator, limits)
+        models.warm_up()
     if device.type == "cuda":
         torch.cuda.synchronize()
-    parent.send(Ready(sum(cache.nbytes for cache in caches.values())))
+    parent.send(Ready(models.cache_bytes))
 
     if load.rank == 0:
-        StepLoop(heartbeat.idle_in(parent), Stepper(load, runner, limits), governor).serve()
+        StepLoop(heartbeat.idle_in(parent), Stepper(load, models.runner, limits, models.drafter()), governor).serve()
     while True:
         batch = communicator.receive_batch()
         with governor.working():
-            runner.forward(*batch)
+            models.follow(*batch)
 
 
 def start_backend(name: BackendName) -> Backend:

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, Self
 
 import numpy as np
@@ -37,12 +37,25 @@ class Load:
     # True if any rank does. NCCL needs all ranks to agree on which all-reduces are captured in a graph.
     offloads_embedding: bool
     offloads_layers: bool
+    has_prediction_head: bool = False  # the first stage does, and so needs the final state of every token
 
     @classmethod
     def for_each(cls, placement: Placement, plans: Sequence[RankPlan]) -> list[Self]:
         vocabularies = tuple(plan.shard.vocabulary for plan in plans[: placement.tp_size])
         offloads = any(plan.offload.embedding_bytes for plan in plans), any(plan.offload.layer_bytes for plan in plans)
-        return [cls(rank, placement, plan, vocabularies, *offloads) for rank, plan in enumerate(plans)]
+        has_head = bool(plans[0].draft and plans[0].draft.model.predicts)
+        return [cls(rank, placement, plan, vocabularies, *offloads, has_head) for rank, plan in enumerate(plans)]
+
+    @property
+    def draft(self) -> "Load | None":
+        """What this rank runs of a prediction head, or of a draft model, which has rank 0 to itself."""
+        if not (plan := self.plan.draft):
+            return None
+        if self.has_prediction_head:
+            return replace(self, plan=plan, offloads_layers=False)
+        return Load.for_each(replace(self.placement, rank_devices=self.placement.rank_devices[:1], pp_size=1), [plan])[
+            0
+        ]
 
     @property
     def spec(self) -> ModelSpec:

@@ -75,6 +75,7 @@ class Stepper:
         else:
             results = self._sample(now, now.logits)
         accepted = [max(len(job.sequence.tokens) - old - 1, 0) for job, old in zip(now.jobs, before, strict=True)]
+        now.logits = None  # which makes room for those of a draft
         self._drafter.observe(now.step, now.drafts, accepted)
         self._settle(now, before)
 

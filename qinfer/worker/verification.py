@@ -26,7 +26,7 @@ def verify(
 
     One sync reads all the positions of the samplers that can look ahead. The others need one for each position.
     """
-    checks, results, row = [], [], 0
+    checks, results, row = [], list[tuple[int, Result]](), 0
     for job, draft in zip(jobs, drafts, strict=True):
         checks.append(_Check(job, row, [*draft, None]))
         row += len(draft) + 1

@@ -15,10 +15,16 @@ from .model_runner import ModelRunner
 from .sampler import Sampler, sample, score
 
 
-def warm_up(load: Load, runner: ModelRunner, communicator: Communicator, limits: Limits) -> None:
-    """Run the warm-up steps. Rank 0 chooses them, since the stages may differ in what they capture."""
-    steps = [] if load.rank else _steps(load, runner, limits)
-    for step in range(communicator.wait_for_all(len(steps))):
+def warm_up(load: Load, runner: ModelRunner | None, communicator: Communicator, limits: Limits) -> None:
+    """Run the warm-up steps. Rank 0 chooses them, since the stages may differ in what they capture.
+
+    Every rank must call this, with no runner if it has no part in the model.
+    """
+    steps = _steps(load, runner, limits) if runner and not load.rank else []
+    count = communicator.wait_for_all(len(steps))
+    if runner is None:
+        return
+    for step in range(count):
         if load.rank:
             runner.forward(*communicator.receive_batch())
         else:

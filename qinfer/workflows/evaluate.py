@@ -70,7 +70,7 @@ class _Sums:
 def evaluate(
     options: Options, text: Path, against: str | None = None, window: int | None = None, count: int | None = None
 ) -> Quality:
-    corpus = Corpus(text)
+    corpus, options = Corpus(text), replace(options, draft="none")
     model = open_model(find_source(options), options)
     context = options.max_model_len or model.spec.max_context
     if window and window > context:

@@ -10,10 +10,12 @@ from typing import Any
 from ..config.options import Options, as_flags, parse_options
 from ..executor.torchrun import Rendezvous, started_by_torchrun
 from ..gptq.calibration import Calibration
-from ..loaders import QinferError, StoredModel
+from ..loaders import ModelSource, QinferError, StoredModel
+from ..planning.draft_models import VOCABULARY_SLACK, find_draft_source, refusing_draft
 from ..planning.formats import format_flags, needs_calibration
 from ..planning.load_plan import LoadPlan, checked_spec, find_source, open_model, plan_load
 from ..probe.probe import probed
+from ..text.tokenizer import Tokenizer
 from ..utils.scratch import ELSEWHERE, scratch_folder
 
 _log = logging.getLogger("qinfer")
@@ -43,6 +45,7 @@ def prepare_model(
         source = find_source(options)
         if rendezvous and needs_calibration(checked_spec(source, options), options):
             raise QinferError("torchrun's ranks cannot calibrate. Run `qinfer convert --quant gptq` first.")
+        _check_draft_tokenizer(source, options)
         model = open_model(source, options, machines)
     load_plan = plan_load(model, options, machines)
     if rendezvous:
@@ -67,6 +70,17 @@ def prepare_model(
         except OSError as error:
             raise QinferError(f"Cannot write in {folder}: {error.strerror}. {ELSEWHERE}") from None
         yield _with_model(load_plan, calibration.result)
+
+
+def _check_draft_tokenizer(source: ModelSource, options: Options) -> None:
+    """A draft model with other tokens would never be right. Without tokenizers, only the sizes can be compared."""
+    draft = find_draft_source(options)
+    if not (draft and (own := Tokenizer.of(source.download_tokenizer(options.tokenizer)))):
+        return
+    with refusing_draft(options):
+        theirs, pieces = Tokenizer.of(draft.download_tokenizer()), own.inner.get_vocab().items()
+        if theirs and len(pieces - theirs.inner.get_vocab().items()) > VOCABULARY_SLACK * len(pieces):
+            raise QinferError(f"It has another tokenizer than {options.model}. Use a draft model with the same one.")
 
 
 def _with_model(load_plan: LoadPlan, model: StoredModel) -> LoadPlan:

@@ -12,6 +12,7 @@ from ..loaders import STATE, QinferError, Sizer, open_headers_only
 from ..planning.advice import Remedy, advise, shortage, with_host_experts
 from ..planning.budget import Budget
 from ..planning.cards import parse_gpus
+from ..planning.draft_models import with_draft
 from ..planning.formats import format_name
 from ..planning.hardware import Machine, measure_host_bandwidth, this_machine
 from ..planning.host_experts import expert_layers, host_expert_layers
@@ -118,7 +119,7 @@ def forecast(
     if ram_gb_per_s is not None:
         number("--ram-bandwidth", ram_gb_per_s, 0, above_low=True)
     source = find_source(options, machine if cards else None)
-    sizer = Sizer(open_headers_only(source, checked_spec(source, options)))
+    sizer = Sizer(with_draft(open_headers_only(source, checked_spec(source, options)), options, downloads=False))
     options = replace(options, quantization=options.quantization or "auto")
     if machine.gpus and not options.tp_size_given:
         options = replace(options, tp_size=max(len(machine.gpus) // options.pp_size, 1), tp_size_given=True)

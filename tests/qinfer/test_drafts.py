@@ -1,14 +1,20 @@
 """Drafts through `LLM`, with real workers."""
 
 import re
+from unittest import mock
 
 import pytest
+import torch
 
 from qinfer import LLM, QinferError, SamplingParams
 from qinfer.commands.plan import plan
 from qinfer.commands.shared import given_options
 from qinfer.config.options import parse_options
-from tests.models import byte_level_tokenizer
+from qinfer.loaders import ModelSource
+from qinfer.workflows.plan import forecast
+from tests.models import MODELS, byte_level_tokenizer, edited_copy, prompt_ids, write_model
+from tests.newer_models import DELTA
+from tests.prediction_heads import with_head
 
 PATTERN = "(fox jumps [0-9] ){5}"
 
@@ -40,6 +46,7 @@ def expected(tiny):
     [
         {"pipeline_parallel_size": 2},
         pytest.param({"tensor_parallel_size": 3}, marks=pytest.mark.slow),
+        pytest.param({"tensor_parallel_size": 2}, marks=[pytest.mark.slow, pytest.mark.gpu]),
     ],
     ids=str,
 )
@@ -48,6 +55,74 @@ def test_drafts_keep_to_grammars_bans_and_stops_at_any_rank_count(tiny, expected
     assert outputs == expected
     assert all(re.fullmatch(PATTERN, each.text) for each in outputs[:2])
     assert 10 < acceptance.accepted < acceptance.drafted
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "quantization"), [("model", "none"), ("mtp", "none"), ("mtp", "nf4")])
+def test_the_workers_run_a_draft_in_the_bytes_that_were_planned(tiny, tmp_path, kind, quantization):
+    """The model is deep, so that a draft is worth its time, at least without quantization."""
+    hybrid = "qwen3_5_text", torch.bfloat16, DELTA | {"layer_types": DELTA["layer_types"] * 8}
+    model_type, dtype, settings = MODELS["llama"] if kind == "model" else hybrid
+    write_model((model_type, dtype, settings | {"num_hidden_layers": 16}), folder := tmp_path / "deep")
+    folder, draft = (folder, tiny("llama")) if kind == "model" else (with_head(folder, tmp_path / "whole")[0], "mtp")
+    options = {
+        "dtype": "float32",
+        "max_model_len": 64,
+        "max_num_seqs": 1,
+        "quantization": quantization,
+        "tensor_parallel_size": 2,
+    }
+    prompt, params, outputs = prompt_ids(folder, 20), SamplingParams(seed=0, max_tokens=20, detokenize=False), []
+    for own in ("none", draft):
+        with LLM(folder, draft=own, **options) as llm:
+            outputs.append(llm.generate([prompt], params, use_tqdm=False))
+            planned = forecast(parse_options(folder, draft=own, **options), None, ram_gb_per_s=1).ranks
+            assert [(r.weight_bytes, r.kv_bytes) for r in llm._engine.ranks] == [
+                (r.weight_bytes, r.kv_bytes) for r in planned
+            ]
+            assert own == "none" or quantization == "nf4" or llm._engine.client.acceptance.drafted
+    assert outputs[0] == outputs[1]
+
+
+def test_the_plan_counts_a_real_prediction_head(shared):
+    def first_rank(draft):
+        options = parse_options(shared / "configs/qwen3.6-27b", draft=draft, quantization="nf4", max_model_len=4096)
+        return forecast(options, "3090").ranks[0]
+
+    without, with_mtp = first_rank("lookup"), first_rank("mtp")
+    layer, projection = 5120 * (3 * 17408 + (3 * 24 + 2 * 4) * 256), 2 * 5120 * 5120
+    assert with_mtp.weight_bytes - without.weight_bytes == pytest.approx(layer + 2 * projection, rel=0.001)
+    assert with_mtp.kv_bytes - without.kv_bytes == 4096 * 2 * 4 * 256 * 2
+
+
+@pytest.mark.parametrize(
+    ("model", "draft", "words"),
+    [
+        ("llama", "mtp", "has no prediction head"),
+        ("qwen3_5", "mtp", "has no prediction head"),
+        ("llama", "qwen3_5", "Its vocabulary has 131 tokens, and the model's has 331"),
+        ("deepseek_v3", "qwen3_5", "It has recurrent layers"),
+        ("windowed", "llama", "attends further back"),
+        ("llama", "retokenized", "another tokenizer"),
+        ("llama", "./no such folder", "There is no folder"),
+    ],
+)
+def test_a_draft_that_cannot_work_is_refused_before_the_download(tiny, tmp_path, model, draft, words):
+    def folder_of(name):
+        if name == "windowed":
+            return edited_copy(tiny("llama"), tmp_path / name, {"model_type": "mistral", "sliding_window": 16})
+        if name == "retokenized":
+            tokenizer = byte_level_tokenizer().train_new_from_iterator(["other words, quite different"] * 3, 280)
+            tokenizer.save_pretrained(edited_copy(tiny("llama"), tmp_path / name))
+            return tmp_path / name
+        return name if name in ("mtp", "./no such folder") else tiny(name)
+
+    with (
+        mock.patch.object(ModelSource, "download_weights", side_effect=AssertionError),
+        pytest.raises(QinferError, match=f"^--draft .* cannot be used. .*{words}"),
+    ):
+        LLM(folder_of(model), draft=folder_of(draft))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from qinfer.planning.nccl import spelled_settings, user_settings
 from qinfer.planning.placement import Placement
-from qinfer.worker import lifecycle, link_check
+from qinfer.worker import link_check, rank_models
 from tests.processes import ROOT
 
 DEADLINE_S = 2
@@ -43,7 +43,7 @@ def install(fault, loads):
         dist.new_group,
         dist.all_reduce,
         dist.recv,
-        lifecycle.load_rank_weights,
+        rank_models.load_rank_weights,
     )
     new_subgroups, links = dist.new_subgroups, []
 
@@ -77,4 +77,4 @@ def install(fault, loads):
 
     dist.new_group = lambda backend: link(new_group(backend="gloo"), backend)
     dist.new_subgroups = lambda size, timeout, backend: [link(new_subgroups(size, timeout=timeout)[0], backend)]
-    dist.all_reduce, dist.recv, lifecycle.load_rank_weights = faulty_all_reduce, faulty_recv, noted_load
+    dist.all_reduce, dist.recv, rank_models.load_rank_weights = faulty_all_reduce, faulty_recv, noted_load

@@ -1,0 +1,84 @@
+"""The drafts of small models and of prediction heads, against transformers."""
+
+import pytest
+import torch
+
+from tests.models import edited_copy, oracle, oracle_logits, prompt_ids
+from tests.prediction_heads import with_head
+from tests.steppers import drafting_stepper, ids_of, job_of, run_jobs
+
+TWO_BY_TWO = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+SLOW = {"marks": pytest.mark.slow}
+ON_A_GPU = {
+    "marks": [
+        pytest.mark.slow,
+        pytest.mark.gpu,
+        pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    ]
+}
+
+
+def is_greedy(model, before, tokens):
+    return oracle_logits(model, before + tokens)[len(before) - 1 : -1].argmax(1).tolist() == tokens
+
+
+def two_turns(stepper, folder):
+    """Return the steps. One prompt takes two of them, and its second turn starts from the prefix cache."""
+    prompts = [prompt_ids(folder, length, length) for length in (5, 45, 11)]
+    jobs = [job_of(at, prompt, temperature=0, max_tokens=22) for at, prompt in enumerate(prompts)]
+    answers, steps = run_jobs(stepper, jobs)
+    prompts.append([*jobs[1].sequence.tokens, 3])
+    [again], more = run_jobs(stepper, [job_of(3, prompts[-1], temperature=0, max_tokens=8)])
+    model = oracle(folder)
+    assert all(is_greedy(model, *each) for each in zip(prompts, ids_of([*answers, again]), strict=True))
+    assert (again[0].reused_tokens, stepper.scheduler.occupancy.held_pages) == (64, 0)
+    return steps + more
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3_5", {}),
+        pytest.param("gemma3", TWO_BY_TWO, **SLOW),
+        pytest.param("deepseek_v3", {}, **SLOW),
+        pytest.param("qwen3_5", {"backend": "triton"}, **ON_A_GPU),
+    ],
+    ids=str,
+)
+def test_a_draft_model_proposes_its_own_greedy_tokens(tiny, tmp_path, name, options):
+    def disturb(tensors):
+        for tensor in (tensor for key, tensor in tensors.items() if key.endswith("down_proj.weight")):
+            tensor[::32] = 0
+
+    draft = edited_copy(tiny(name), tmp_path / "draft", tensors=disturb)
+    with drafting_stepper(tiny(name), draft=draft, **options) as (stepper, made):
+        steps = two_turns(stepper, tiny(name))
+    model = oracle(draft)
+    assert all(is_greedy(model, *each) for each in made)
+    assert 10 < sum(step.accepted for step in steps) < sum(step.drafted for step in steps)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3_5", TWO_BY_TWO),
+        pytest.param("deepseek_v3", {}, **SLOW),
+        pytest.param("qwen3_5_moe", {"cpu_offload_gb": 1}, **SLOW),
+        pytest.param("glm4_moe", {"tensor_parallel_size": 3}, **SLOW),
+        pytest.param("glm4_moe_lite", {"backend": "torch"}, **SLOW),
+        pytest.param("qwen3_5_moe", {"backend": "triton"}, **ON_A_GPU),
+    ],
+    ids=str,
+)
+def test_a_prediction_head_proposes_what_its_reference_does(tiny, tmp_path, name, options):
+    def favour_two_tokens(tensors):
+        """Then even a random head is often right."""
+        head = next(tensor for key, tensor in tensors.items() if key.endswith("lm_head.weight"))
+        head[0], head[1] = 5 * head[0], -5 * head[0]
+
+    source = edited_copy(tiny(name), tmp_path / "source", tensors=favour_two_tokens)
+    folder, head = with_head(source, tmp_path / "model")
+    with drafting_stepper(folder, draft="mtp", **options) as (stepper, made):
+        steps = two_turns(stepper, source)
+    assert [draft for _, draft in made] == [head.draft(before, len(draft)) for before, draft in made]
+    assert 5 < sum(step.accepted for step in steps) < sum(step.drafted for step in steps)
