@@ -15,40 +15,22 @@ import click
 import torch
 
 from qkernels import (
-    Arena,
     CpuBackend,
     DeltaRule,
     DeltaShape,
-    ExpertWeights,
-    FusedWeight,
     Norm,
     StateBatch,
     Step,
     WeightKind,
-    WeightLayout,
-    WeightSegment,
 )
 from qkernels.cpu.library import Library
-from qkernels.samples import packed, random_weight, usual_layout
+from qkernels.samples import random_weight
+
+from .expert_layers import MIXTURES, Mixture, copies_of
 
 _CPU, _DTYPE = torch.device("cpu"), torch.bfloat16
 _READ_BYTES, _READ_PIECES = 512 << 20, 32
 _STATE_LAYERS = 96
-
-
-class Mixture(NamedTuple):
-    experts: int
-    active: int
-    hidden_size: int
-    width: int
-
-
-_MIXTURES = {
-    "qwen3.6-35b-a3b": Mixture(256, 8, 2048, 512),
-    "gemma-4-26b-a4b": Mixture(128, 8, 2816, 704),
-    "gpt-oss-20b": Mixture(32, 4, 2880, 2880),
-    "qwen3-next-80b-a3b": Mixture(512, 10, 2048, 512),
-}
 
 
 class Case(NamedTuple):
@@ -57,24 +39,11 @@ class Case(NamedTuple):
     bytes_moved: int
 
 
-def _joined(backend: CpuBackend, layout: WeightLayout, count: int) -> tuple[ExpertWeights, int]:
-    """Return copies of one random matrix, and the bytes of each."""
-    first = packed(backend, layout, random_weight(layout, _CPU))
-    sizes = [tensor.nbytes for tensor in first.tensors]
-    arena = Arena(sizes * count, _CPU)
-    matrices = [backend.allocate(layout, arena) for _ in range(count)]
-    for matrix in matrices:
-        for tensor, source in zip(matrix.tensors, first.tensors, strict=True):
-            tensor.copy_(source)
-    return backend.join_experts([FusedWeight((WeightSegment(each, None, (0, 0)),)) for each in matrices]), sum(sizes)
-
-
 def _experts(backend: CpuBackend, mixture: Mixture, kind: WeightKind, tokens: int) -> Case:
     """One layer, from the router's scores to the weighted sum. The bytes are those of one token's experts."""
-    experts, active, hidden_size, width = mixture
-    (gate_up, first_bytes), (down, second_bytes) = (
-        _joined(backend, usual_layout(kind, *shape, _DTYPE), experts)
-        for shape in ((2 * width, hidden_size), (hidden_size, width))
+    (experts, active, hidden_size, _), layouts = mixture, mixture.layouts(kind, _DTYPE)
+    gate_up, down = (
+        backend.join_experts(copies_of(each, random_weight(each, _CPU), experts, backend, _CPU)) for each in layouts
     )
     x, scores = torch.randn(tokens, hidden_size, dtype=_DTYPE), torch.randn(tokens, experts)
 
@@ -83,7 +52,7 @@ def _experts(backend: CpuBackend, mixture: Mixture, kind: WeightKind, tokens: in
         results = down.multiply(backend.gate(gate_up.multiply(x, routes), "silu"), routes)
         backend.combine(results, scores, routes, normalized=True)
 
-    return Case(scores.normal_, backend.capture(step), active * (first_bytes + second_bytes))
+    return Case(scores.normal_, backend.capture(step), active * sum(each.nbytes for each in layouts))
 
 
 def _delta_rule(backend: CpuBackend, tokens: int) -> Case:
@@ -112,7 +81,7 @@ def _seconds(step: Callable[[], object]) -> float:
 
 @click.command(help=__doc__)
 @click.option("--kind", "kinds", multiple=True, default=("grid4", "mxfp4"), show_default=True)
-@click.option("--model", "models", multiple=True, type=click.Choice(list(_MIXTURES)), default=tuple(_MIXTURES))
+@click.option("--model", "models", multiple=True, type=click.Choice(list(MIXTURES)), default=tuple(MIXTURES))
 @click.option("--tokens", default=1, show_default=True, help="With more than one, it times a prefill.")
 @click.option("--repeats", default=200, show_default=True)
 def main(kinds: tuple[WeightKind, ...], models: tuple[str, ...], tokens: int, repeats: int) -> None:
@@ -121,7 +90,7 @@ def main(kinds: tuple[WeightKind, ...], models: tuple[str, ...], tokens: int, re
     pieces = itertools.cycle(memory.fill_(1))
     cases = {"delta rule": partial(_delta_rule, backend, tokens)}
     for model, kind in itertools.product(models, kinds):
-        cases[f"{model}, {kind}"] = partial(_experts, backend, _MIXTURES[model], kind, tokens)
+        cases[f"{model}, {kind}"] = partial(_experts, backend, MIXTURES[model], kind, tokens)
     click.echo(f"{torch.get_num_threads()} threads, {tokens} tokens\n")
     click.echo(f"{'':30}{'µs':>10}" + (f"{'GB/s':>8}{'plain read':>12}{'share':>8}" if tokens == 1 else ""))
     for name, make in cases.items():

@@ -9,7 +9,9 @@ from pathlib import Path
 from qkernels import CacheKind, DeltaShape, QuantizedKind
 from qkernels.block_samples import LatentShape
 
+from .expert_layers import MIXTURES, Mixture
 from .gpu_bench import Bench, Timing
+from .gpu_experts import time_handover, time_sending
 from .gpu_kernels import (
     Heads,
     Shapes,
@@ -55,6 +57,8 @@ class Sizes:
     wide_heads: Heads
     delta: DeltaShape
     latents: LatentShape
+    mixture: Mixture
+    sent_tokens: tuple[int, ...]  # for which experts are sent from RAM to the card
     whole: tuple[int, int, int, int]  # the whole model's width, MLP, heads and KV heads
     most_layers: int
     vocabulary: int
@@ -87,6 +91,8 @@ REAL = Sizes(
     wide_heads=_GEMMA_HEADS,
     delta=DeltaShape(16, 3, 128, 128, 4),  # Qwen3.5-27B's
     latents=LatentShape(20, 192, 256, 512, 64),  # GLM-4.7-Flash's
+    mixture=MIXTURES["qwen3-30b-a3b"],
+    sent_tokens=(256, 4096),
     whole=(4096, 14336, 32, 8),
     most_layers=16,
     vocabulary=128256,
@@ -105,6 +111,8 @@ TOY = Sizes(
     wide_heads=_TOY_HEADS,
     delta=DeltaShape(1, 1, 16, 16, 4),
     latents=LatentShape(2, 8, 16, 32, 8),
+    mixture=Mixture(2, 1, 64, 64),
+    sent_tokens=(3,),
     whole=(128, 128, 2, 1),
     most_layers=1,
     vocabulary=64,
@@ -177,6 +185,13 @@ def _block_cases(sizes: Sizes) -> Iterator[Case]:
             yield Case("latent attention", model, f"{sequences} x {context}", measure)
         measure = partial(time_latent_attention, cache, latents, 1, prompt, prompt)
         yield Case("latent prefill", model, str(prompt), measure)
+    model = f"{sizes.mixture.active} of {sizes.mixture.experts} experts"
+    for tokens in sizes.batch_sizes:
+        measure = partial(time_handover, sizes.mixture, tokens)
+        yield Case("experts on the CPU", model, str(tokens), measure, {"the CPU alone": 0.85})
+    for tokens in sizes.sent_tokens:
+        measure = partial(time_sending, sizes.mixture, tokens)
+        yield Case("experts sent to the card", model, str(tokens), measure, {"the copy alone": 0.8})
 
 
 def model_cases(sizes: Sizes, model: Model) -> Iterator[Case]:

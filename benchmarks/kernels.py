@@ -39,6 +39,7 @@ from qkernels import (
     load_backend,
 )
 from qkernels.codecs import BlockKind
+from qkernels.reordering import Reordering
 from qkernels.samples import usual_layout
 
 from .block_kernels import Case, block_cases
@@ -89,6 +90,12 @@ def _multiply_experts(layout: WeightLayout, dtype: torch.dtype, tokens: int, bac
     )
     routes = Routes(_empty(tokens, 2), _empty(tokens, 8), _empty(8))
     all_experts.multiply(_empty(tokens, layout.columns, dtype=dtype), routes)
+
+
+def _reorder(word: torch.dtype, lanes: int, unit: int, pieces: int, backend: Backend) -> None:
+    buffer, width = _empty(64 << 20, dtype=torch.uint8), 256
+    how = Reordering(0, word, 1536, lanes, unit, _empty(width), _empty(width), *_empty(2, pieces, width))
+    backend.reorder(buffer, buffer, _empty(40, 2, dtype=torch.int64), how)
 
 
 def _attend(kind: CacheKind, dtype: torch.dtype, head_dim: int, group: int, backend: Backend) -> None:
@@ -199,6 +206,10 @@ def _cases(arch: int, everything: bool) -> Iterator[Case]:
                 _name(prefix + kind + grouping, dtype, f"x{tokens}"),
                 partial(work, _layout(kind, group, dtype), dtype, tokens),
             )
+    # Codes, two kinds of scales, float32 values, and a matrix that is not in panels.
+    reorderings = [(torch.int32, 8, 1, 8), (torch.uint8, 16, 1, 1), (torch.int16, 4, 1, 1), (torch.int32, 8, 2, 1)]
+    for each in [*reorderings, (torch.int32, 1, 256, 1)][: None if everything else 1]:
+        yield _name("experts from panels", *each), partial(_reorder, *each)
     yield from _grid_cases(usual, everything, [*TOKEN_CLASSES, 2048])
     yield from _block_kind_cases(usual, everything)
     for cache, dtype, head_dim, group in heads:

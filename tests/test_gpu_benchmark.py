@@ -61,6 +61,8 @@ def test_it_runs_from_end_to_end_at_toy_sizes(tmp_path, monkeypatch, as_command)
         **{f"{kind} attention": {"bandwidth", "SDPA", "our 16-bit cache"} for kind in ("FP8", "int8", "int6", "int4")},
         **{work: {"bandwidth", "SDPA"} for work in ("prefill attention", "latent attention", "latent prefill")},
         "delta rule": {"bandwidth"},
+        "experts on the CPU": {"bandwidth", "the CPU alone"},
+        "experts sent to the card": {"bandwidth", "the copy alone", "the CPU", "resident experts"},
         **{f"{kind} sampling": {"bandwidth", "PyTorch"} for kind in ("greedy", "top-p")},
         **{f"{k} {work}": {"bandwidth", "PyTorch"} for k in ("int4", "nf4") for work in ("decoding step", "prefill")},
         "nf4 token, end to end": {"bandwidth"},

@@ -15,7 +15,7 @@ from .placement import Placement
 # The vectors that are read between an expert's two matmuls, and so are kept in RAM as well as on the card.
 INNER_VECTORS = ("gate_up.bias", "down.input_factors")
 # A chunk takes milliseconds to cross the bus, which is far longer than its launches take.
-_CHUNK_BYTES = 64 << 20
+CHUNK_BYTES = 64 << 20
 # With this many tokens for the mean expert, eight cores take about as long as PCIe 3.0 x16 does to bring the expert.
 _TOKENS_AN_EXPERT = 16
 # A graph cannot record the sending, so the CPU takes every step that is replayed.
@@ -86,7 +86,7 @@ def expert_buffers(spec: ModelSpec, sizes: Mapping[int, LayerSize], dtype: torch
             handover_bytes = max(handover_bytes, _handover_bytes(slices, experts, most_tokens, dtype))
             for segments in slices.matrices.values():
                 nbytes = sum(aligned(each) for segment in segments for each in segment.reserved_bytes)
-                chunk_bytes = max(chunk_bytes, nbytes, min(nbytes * experts.count, _CHUNK_BYTES))
+                chunk_bytes = max(chunk_bytes, nbytes, min(nbytes * experts.count, CHUNK_BYTES))
                 order_bytes += copies * count * sum(each.nbytes - each.layout.nbytes for each in segments)
     vectors = (each for size, _ in layers for each in size.slices.vectors.items())
     vector_bytes = sum(vector.nbytes for key, vector in vectors if key.partition(".")[2] in INNER_VECTORS)

@@ -38,7 +38,7 @@ class _RecordingBackend(CpuBackend):
 
 
 @dataclass(frozen=True, slots=True)
-class _Job:
+class Job:
     inbox: Tensor  # the bytes of all the inputs
     calls: ctypes.Array[ctypes.c_char]  # a `HostJob` of c/runtime.c, followed by the arguments of its calls
     outbox: Tensor
@@ -58,14 +58,14 @@ class Handover:
         # What `run` is given must compute with this.
         self.backend: CpuBackend = _RecordingBackend(self._recorder)
         # A stream or a graph may still hold the address of any job, so none is ever dropped.
-        self._jobs: dict[Hashable, _Job] = {}
+        self.jobs: dict[Hashable, Job] = {}
 
         functions = self._library.functions
         self._function, self._crew = _address_of(functions.run_host_job), functions.start_crew(threads)
         if not self._crew:
             raise MemoryError
         self._pinned = PinnedMemory([self._arena.as_bytes()], device) if device.type == "cuda" else None
-        weakref.finalize(self, _dismiss, self._library, self._crew, self._jobs, device).atexit = False
+        weakref.finalize(self, _dismiss, self._library, self._crew, self.jobs, device).atexit = False
         if self._pinned and not self._pinned.is_pinned:
             raise MemoryError
 
@@ -80,22 +80,30 @@ class Handover:
         them, and must keep alive all else that they read.
         """
         key = work, *((each.shape, each.dtype) for each in inputs)
-        job = self._jobs.get(key) or self._jobs.setdefault(key, self._record(work, inputs))
-        # A copy to the host takes several times as long to start as a kernel does.
-        job.inbox.copy_(torch.cat([each.view(-1).view(torch.uint8) for each in inputs]), non_blocking=True)
+        job = self.jobs.get(key) or self.jobs.setdefault(key, self._record(work, inputs))
+        job.inbox.copy_(as_message(*inputs), non_blocking=True)
         if self._pinned:
             launch_host_function(self._function, ctypes.addressof(job.calls), self._device)
         else:
-            self._library.functions.run_host_job(job.calls)
+            self.compute(job)
         return job.outbox.to(self._device, non_blocking=True, copy=True)
 
-    def _record(self, work: Callable[..., Tensor], inputs: Sequence[Tensor]) -> _Job:
+    def compute(self, job: Job) -> None:
+        """Call the host function from this thread, on whatever is in the job's inbox."""
+        self._library.functions.run_host_job(job.calls)
+
+    def _record(self, work: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Job:
         recorder, sizes = self._recorder, [each.nbytes for each in inputs]
         recorder.arena, recorder.calls = self._arena.reused(), []
         inbox = recorder.empty([sum(sizes)], torch.uint8)
         parts = zip(inbox.split_with_sizes(sizes), inputs, strict=True)
         outbox = work(*(part.view(each.dtype).view(each.shape) for part, each in parts))
-        return _Job(inbox, _host_job(self._crew, recorder.calls), outbox)
+        return Job(inbox, _host_job(self._crew, recorder.calls), outbox)
+
+
+def as_message(*tensors: Tensor) -> Tensor:
+    """Join the tensors' bytes, since a copy to the host takes several times as long to start as a kernel does."""
+    return torch.cat([each.view(-1).view(torch.uint8) for each in tensors])
 
 
 def _host_job(crew: int, calls: Sequence[tuple[int, bytes]]) -> ctypes.Array[ctypes.c_char]:
@@ -109,7 +117,7 @@ def _host_job(crew: int, calls: Sequence[tuple[int, bytes]]) -> ctypes.Array[cty
     return job
 
 
-def _dismiss(library: Library, crew: int, jobs: dict[Hashable, _Job], device: torch.device) -> None:
+def _dismiss(library: Library, crew: int, jobs: dict[Hashable, Job], device: torch.device) -> None:
     """Wait for the jobs that the stream has yet to run, and then let go of them and of the threads."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(bool(why_no_cpu_backend()), reason=str(why_no_cp
 @pytest.fixture
 def paths(monkeypatch):
     """The CPU takes at most four tokens, and a chunk is a few experts. Returns the token counts that took each path."""
-    for name, value in {"_REPLAYED_TOKENS": 4, "_TOKENS_AN_EXPERT": 0, "_CHUNK_BYTES": 40 << 10}.items():
+    for name, value in {"_REPLAYED_TOKENS": 4, "_TOKENS_AN_EXPERT": 0, "CHUNK_BYTES": 40 << 10}.items():
         monkeypatch.setattr(host_experts, name, value)
     seen, run, multiply = {"cpu": set(), "card": set()}, Handover.run, SentExperts.multiply
 
