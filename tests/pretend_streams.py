@@ -45,7 +45,10 @@ class Streams:
             "stream": partial(mock.patch.object, self, "current"),
             "synchronize": self.synchronize,
         }
-        with mock.patch.multiple(torch.cuda, **functions), mock.patch.object(cuda_driver, "_driver", lambda: driver):
+        with (
+            mock.patch.multiple(torch.cuda, **functions),
+            mock.patch.object(cuda_driver, "_driver", return_value=driver),
+        ):
             yield self
 
     @contextmanager
@@ -128,7 +131,9 @@ class _Deferring(TorchFunctionMode):
         if function is Tensor.copy_:
             return self._copy(*arguments, **options)
         if function is Tensor.to and options.get("copy"):
-            return self._copy(torch.empty_like(arguments[0], device=arguments[1]), arguments[0], options["non_blocking"])
+            return self._copy(
+                torch.empty_like(arguments[0], device=arguments[1]), arguments[0], options["non_blocking"]
+            )
         if function is torch.cat:
             result = arguments[0][0].new_empty(sum(map(len, arguments[0])))
             self._streams.current.work.append(partial(torch.cat, arguments[0], out=result))

@@ -5,6 +5,7 @@ import struct
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +15,12 @@ from ..cuda_driver import PinnedMemory, launch_host_function
 from .backend import CpuBackend
 from .graph import KernelLauncher
 from .library import Argument, Library, pack
+from .op_watcher import OpWatcher, ReplayError, storage_of
+from .pointwise import addition
 
 _HOST = torch.device("cpu")
+# What an arena does to give out a tensor.
+_ALLOCATING = ("empty", "new_empty", "set_")
 
 
 class _Recorder(KernelLauncher):
@@ -30,6 +35,25 @@ class _Recorder(KernelLauncher):
 
     def __call__(self, name: str, *arguments: Argument) -> None:
         self.calls.append((_address_of(self.library.kernel(name)), pack(arguments)))
+
+
+class _OnlyKernels(OpWatcher):
+    """Makes a kernel of `add_`, and refuses any other operator that touches values, which are not there yet."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.add_.Tensor and not kwargs:
+            self._recorder("pointwise", *addition(*args))
+            return args[0]
+        if func.overloadpacket.__name__ in _ALLOCATING:
+            return func(*args, **(kwargs or {}))
+        # Some that count as views, such as `to`, may make a copy.
+        if func.is_view and storage_of(result := func(*args, **(kwargs or {}))) == storage_of(args[0]):
+            return result
+        raise ReplayError(str(func), "a host function can call nothing but the C kernels")
 
 
 class _RecordingBackend(CpuBackend):
@@ -76,8 +100,8 @@ class Handover:
     def run(self, work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Return what `work` gives for copies of these contiguous tensors, of which the widest types come first.
 
-        `work` is called only once for inputs of each shape, to record its kernels. So it must do nothing but call
-        them, and must keep alive all else that they read.
+        `work` is called only once for inputs of each shape, to record its kernels. So it must keep alive all
+        else that they read.
         """
         key = work, *((each.shape, each.dtype) for each in inputs)
         job = self.jobs.get(key) or self.jobs.setdefault(key, self._record(work, inputs))
@@ -97,7 +121,9 @@ class Handover:
         recorder.arena, recorder.calls = self._arena.reused(), []
         inbox = recorder.empty([sum(sizes)], torch.uint8)
         parts = zip(inbox.split_with_sizes(sizes), inputs, strict=True)
-        outbox = work(*(part.view(each.dtype).view(each.shape) for part, each in parts))
+        copies = [part.view(each.dtype).view(each.shape) for part, each in parts]
+        with _OnlyKernels(recorder):
+            outbox = work(*copies)
         return Job(inbox, _host_job(self._crew, recorder.calls), outbox)
 
 

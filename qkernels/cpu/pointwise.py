@@ -59,6 +59,11 @@ def pointwise_calls(function: object, result: Any, arguments: Any, options: Any)
     return list(map(_fields, sums)) if all(map(_is_supported, sums)) else []
 
 
+def addition(target: Tensor, other: Tensor) -> tuple[Argument, ...]:
+    """Return the fields of the call that adds one matrix of floats to another, which it must not overlap."""
+    return _fields(_Sum(target, target, other))
+
+
 def span_of(tensor: Tensor) -> Tensor:
     """Return a contiguous view from the tensor's first element to its last, with whatever lies between them."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -119,7 +119,7 @@ def test_a_decoding_step_can_be_a_cuda_graph_and_nothing_is_compiled_after_the_w
     models += [tiny("qwen3_moe"), "int", tiny("qwen3_5_moe"), "nf4"]
     if arch == 75:
         models += [tiny("gemma4_moe"), "nf4", tiny("gemma4_e2b"), "none", tiny("gpt_oss"), "fp8"]
-        models += [tiny("deepseek_v3"), "int"]
+        models += [tiny("deepseek_v3"), "int", tiny("gpt_oss"), "in-ram"]
     for model in run_compiling("tests.qkernels.traced_steps", arch, *models):
         assert model["later"] == model["warm"] > 0
         assert model["host_work"] == []

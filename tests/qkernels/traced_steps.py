@@ -20,7 +20,7 @@ from qinfer.worker.model_runner import ModelRunner
 from qinfer.worker.offload import load_rank_weights
 from qinfer.worker.sampler import Sampler, sample
 from qinfer.worker.warm_up import warm_up
-from qkernels import load_backend
+from qkernels import Handover, load_backend
 from tests.ranks import plans_of
 
 # They read values on the host, or bring the host's to the device.
@@ -88,6 +88,8 @@ def examine(folder, quantization, launches):
 
     backend.capture = capture
     others = {"bits": 4.6, "kv_cache_dtype": "int8,int4"} if quantization == "int" else {"kv_cache_dtype": "fp8"}
+    if quantization == "in-ram":
+        quantization, others = "int4", {"cpu_experts": "all"}
     spec, [plan] = plans_of(folder, torch.float16, quantization=quantization, **others)
     placement = Placement((RankDevice(0, cpu, Gpu("a card", 1 << 34, (8, 6)), 1),), 1, "triton", torch.float16)
     loaded_weights, caches = (
@@ -127,6 +129,7 @@ def examine(folder, quantization, launches):
 
 if __name__ == "__main__":
     launches = stand_in_for(int(sys.argv[1]))
+    Handover.compute = lambda handover, job: None  # no kernel has written the routes
     for folder, quantization in zip(sys.argv[2::2], sys.argv[3::2], strict=True):
         launches.clear()
         print(json.dumps(examine(Path(folder), quantization, launches)))

@@ -5,6 +5,9 @@ import random
 import pytest
 import torch
 
+from qinfer.loaders import read_spec
+from qinfer.planning.host_experts import expert_layers
+from qkernels import why_no_cpu_backend
 from tests.models import MODELS, prompt_ids
 from tests.newer_models import NEWER_MODELS
 from tests.ranks import logits_of
@@ -50,6 +53,8 @@ def test_a_random_combination_agrees_with_the_reference(tiny, converted, seed):
         ]
     )()
     prompt = prompt_ids(source, 20, seed)
+    if backend != "cpu" and expert_layers(read_spec(source)) and not why_no_cpu_backend():
+        options["cpu_experts"] = draw.choice([None, 1, "all"])
 
     logits = logits_of(folder, prompt, len(split), backend, 2, dtype, tensor_split=split, **options, **left)
 

@@ -4,12 +4,16 @@ import pytest
 import torch
 
 from qinfer import LLM, QinferError, SamplingParams
+from qinfer.loaders import read_spec
 from qinfer.planning import host_experts
-from qkernels import Handover, why_no_cpu_backend
+from qkernels import Handover, load_backend, why_no_cpu_backend
 from qkernels.sent_experts import SentExperts
+from tests.loaders.test_lora import quantized_with_adapter
 from tests.models import SMALL, oracle, oracle_greedy, oracle_logits, prompt_ids, relative_error, write_model
+from tests.qinfer.model.test_newer_families import mxfp4  # noqa: F401
 from tests.quantizers import gptq, quantized_copy
-from tests.ranks import logits_of, plans_of
+from tests.ranks import DEVICE, logits_of, plans_of
+from tests.runners import chunk_of, runner_of
 
 pytestmark = pytest.mark.skipif(bool(why_no_cpu_backend()), reason=str(why_no_cpu_backend()))
 
@@ -34,6 +38,7 @@ def paths(monkeypatch):
     return seen
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_5_moe", "gemma4_moe", "gpt_oss", "deepseek_v3"])
 @pytest.mark.parametrize("split", [[1], [2, 0, 1]], ids=["one", "three"])
 def test_both_paths_give_the_logits_of_transformers(tiny, paths, name, split):
@@ -63,8 +68,9 @@ def test_triton_and_c_together_give_the_logits_of_the_reference(tiny, paths, nam
     assert relative_error(logits, logits_of(tiny(name), prompt, quantization=quantization)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_experts_may_be_in_act_order(tiny, tmp_path, paths, ranks):
+def test_experts_may_be_in_act_order(tmp_path, paths, ranks):
     settings = SMALL | {"hidden_size": 128, "intermediate_size": 256, "num_local_experts": 3}
     write_model(("mixtral", torch.float16, settings), tmp_path / "source")
     quantized, decoded = quantized_copy(tmp_path / "source", tmp_path, *gptq(group_size=32, act_order=True))
@@ -72,6 +78,22 @@ def test_experts_may_be_in_act_order(tiny, tmp_path, paths, ranks):
     logits = logits_of(quantized, prompt, ranks, decoded=2, cpu_experts="all")
     assert paths == {"cpu": {1}, "card": {7}}
     assert relative_error(logits, oracle_logits(oracle(decoded), prompt)) < 1e-4
+
+
+def test_mxfp4_experts_with_biases_run_as_they_are_stored(mxfp4, paths):  # noqa: F811
+    released, plain = mxfp4
+    prompt = prompt_ids(plain, 9)
+    logits = logits_of(released, prompt, 2, decoded=2, cpu_experts="all")
+    assert paths == {"cpu": {1}, "card": {7}}
+    assert relative_error(logits, oracle_logits(oracle(plain), prompt)) < 1e-4
+
+
+def test_an_adapter_runs_beside_experts_in_ram(tiny, tmp_path, paths):
+    base, adapter, with_peft = quantized_with_adapter(tiny, tmp_path, "act-order experts")
+    prompt = prompt_ids(base, 9)
+    logits = logits_of(base, prompt, 2, decoded=2, lora=str(adapter), cpu_experts="all")
+    assert paths == {"cpu": {1}, "card": {7}}
+    assert relative_error(logits, oracle_logits(with_peft, prompt)) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -95,10 +117,31 @@ def test_the_handover_has_room_for_the_most_tokens_that_the_cpu_takes(tiny, monk
     assert paths == {"cpu": {37}, "card": set()}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str)
+@torch.inference_mode()
+def test_replayed_steps_give_the_eager_logits(tiny, paths, dtype):
+    """On a card, the graphs hold the copies and the host functions. A long prompt comes between their replays."""
+    folder, backend = tiny("qwen3_moe"), load_backend("triton" if DEVICE.type == "cuda" else "torch")
+    spec, options = read_spec(folder), {"quantization": "int8"}
+    in_ram = runner_of(folder, "triton", backend, DEVICE, dtype, 4, cpu_experts="all", **options)
+    resident = runner_of(folder, "triton", backend, DEVICE, dtype, 4, replays=False, **options)
+    tokens, lengths = prompt_ids(folder, 64), [0] * 4
+    for counts in ([5, 6, 7, 8], [1] * 4, [1], [1] * 3, [1, 20], [1], [1] * 4, [1] * 4):
+        chunks = [
+            chunk_of(spec, at, tokens[lengths[at] + at :][:count], lengths[at]) for at, count in enumerate(counts)
+        ]
+        lengths[: len(counts)] = map(sum, zip(lengths, counts, strict=False))
+        logits, expected = (each.forward(*each.pack(chunks))[: len(counts)].cpu() for each in (in_ram, resident))
+        assert relative_error(logits, expected) < (1e-4 if dtype == torch.float32 else 0.1), counts
+    assert paths["card"] == {26, 21}
+
+
+@pytest.mark.gpu
 def test_real_processes_in_stages_give_the_answers_of_transformers(tiny):
-    folder = tiny("mixtral")
+    folder, backend = tiny("mixtral"), None if DEVICE.type == "cuda" else "torch"
     expected, prompts = oracle(folder), [prompt_ids(folder, length, seed=length) for length in (150, 1, 9)]
-    with LLM(folder, dtype="float32", backend="torch", pipeline_parallel_size=2, cpu_experts="all") as llm:
+    with LLM(folder, dtype="float32", backend=backend, pipeline_parallel_size=2, cpu_experts="all") as llm:
         outputs = llm.generate(prompts, SamplingParams(max_tokens=4, temperature=0, ignore_eos=True))
     assert [each.outputs[0].token_ids for each in outputs] == [oracle_greedy(expected, each, 4) for each in prompts]
 

@@ -2,7 +2,10 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from qinfer.planning.hardware import Gpu
+from qinfer.planning.placement import Placement, RankDevice
 from qinfer.worker import threads
 
 
@@ -45,3 +48,16 @@ def test_threads_give_way_to_other_programs_and_come_back(machine, cores, progra
 
 def test_a_server_that_takes_a_little_or_a_caller_that_works_between_calls_costs_no_thread(machine):
     assert machine(2, (0.3, 2, True), (2, 5, False)) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("logical_cores", "ranks", "stages", "expected"),
+    [(16, 1, 1, 8), (8, 1, 1, 7), (16, 2, 1, 4), (16, 2, 2, 8), (8, 4, 2, 2)],
+)
+def test_the_ranks_of_a_stage_divide_eight_cores_for_experts_in_ram(
+    monkeypatch, logical_cores, ranks, stages, expected
+):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(logical_cores)), raising=False)
+    rank_device = RankDevice(0, torch.device("cuda", 0), Gpu("card", 1, (8, 6)), 8 // ranks)
+    placement = Placement((rank_device,) * ranks, stages, "triton", torch.float16)
+    assert [threads.expert_threads(placement, rank) for rank in range(ranks)] == [expected] * ranks
