@@ -50,7 +50,7 @@ def _undisturbed(seconds: list[float]) -> float:
 
 def _launch_seconds(layer: ExpertLayer) -> float:
     """Return Python's time to hand a layer over, which only a step without a graph pays."""
-    [(work, *_)], (x, routing) = layer.handover.jobs, layer.random_step(1)  # type: ignore[misc]
+    [(work, _)], (x, routing) = layer.handover.jobs, layer.random_step(1)
     inputs = routing.routes.chosen, routing.routes.choices, routing.routes.counts, x
     with mock.patch.object(layer.handover, "compute", id):
         return statistics.median(timeit.repeat(lambda: layer.handover.run(work, *inputs), number=1, repeat=1000))

@@ -44,7 +44,7 @@ class ExpertSender:
     def __init__(
         self, weights: Collection[FusedWeight], chunk_bytes: int, backend: Backend, device: torch.device
     ) -> None:
-        """`weights` are all that will be sent. If the system will not pin them, the host has to wait for each copy."""
+        """`weights` are all that will be sent."""
         self._chunk_bytes, self._backend, self._device = chunk_bytes, backend, device
         self._landings = [torch.empty(chunk_bytes, dtype=torch.uint8, device=device) for _ in range(_LANDINGS)]
         self._arena = Arena([chunk_bytes], device)
@@ -57,13 +57,17 @@ class ExpertSender:
 
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._landed, self._emptied = ([torch.cuda.Event() for _ in self._landings if self._stream] for _ in range(2))
-        if self._stream:
-            # This also waits for any earlier kernels that used the landings' memory.
-            self._pinned = PinnedMemory((tensor for each in weights for tensor in _tensors_of(each)), device)
+        # This also waits for any earlier kernels that used the landings' memory.
+        self._pinned = self._stream and PinnedMemory((own for each in weights for own in _tensors_of(each)), device)
 
     @property
     def nbytes(self) -> int:
         return sum(each.nbytes for each in (*self._landings, self._ordered, *self._orders.values()))
+
+    @property
+    def failed_to_pin(self) -> bool:
+        """If so, the driver stages each copy, which is slower, and the host waits for it."""
+        return self._pinned is not None and not self._pinned.is_pinned
 
     def join(self, experts: Sequence[FusedWeight]) -> "SentExperts":
         """Group the same weight of every expert. The `cpu` backend must have allocated them in one arena, in order."""

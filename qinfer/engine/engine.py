@@ -65,6 +65,8 @@ class Engine:
         self.placement.announce()
         budget = self._budget
         loaded = self._await_weights()
+        if any(each.has_unpinned_experts for each in loaded):
+            _log.warning("The system will not pin the experts in RAM, so long prompts will be slower.")
         size = budget.size_cache([each.free_bytes for each in loaded], lengths)
         self.context = size.context
         if self.context < self.spec.max_context and not budget.options.max_model_len:

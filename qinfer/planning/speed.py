@@ -18,8 +18,8 @@ _FLOAT32_BYTES = 4
 USUAL_HOST_BYTES_PER_S = 40e9
 # The share of RAM's bandwidth at which the C kernels read experts, as benchmarks/cpu_experts.py measured it.
 _HOST_EXPERT_EFFICIENCY = 0.85
-# An estimate for each layer whose experts are in RAM: the copies both ways, and the driver's call of the kernels.
-_HANDOVER_SECONDS = 60e-6
+# An estimate for each layer whose experts are in RAM: the copies both ways, and the waking of the driver's thread.
+_HANDOVER_SECONDS = 100e-6
 
 
 def decode_bound(

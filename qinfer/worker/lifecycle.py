@@ -59,7 +59,8 @@ def _serve(load: Load, parent: Link, store: Store, heartbeat: Heartbeat) -> NoRe
         check_links(communicator, load.rank, load.placement, watchdog.watch)
 
     models = RankModels(load, backend, communicator, lambda done: parent.send(Progress(done)))
-    parent.send(Loaded(models.device_bytes, models.host_bytes, _free_bytes(device, communicator)))
+    free_bytes = _free_bytes(device, communicator)
+    parent.send(Loaded(models.device_bytes, models.host_bytes, free_bytes, models.has_unpinned_experts))
 
     limits: Limits = parent.recv()
     models.start(limits)

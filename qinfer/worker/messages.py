@@ -90,6 +90,7 @@ class Loaded:
     weight_bytes: int
     offloaded_bytes: int
     free_bytes: int
+    has_unpinned_experts: bool = False
 
 
 @dataclass(frozen=True, slots=True)

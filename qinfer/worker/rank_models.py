@@ -35,6 +35,7 @@ class RankModels:
         self._draft_weights = load.plan.draft and load_rank_weights(load.plan.draft, backend, load.device, on_progress)
         self.device_bytes = sum(each.device_bytes for each in (self._weights, self._draft_weights) if each)
         self.host_bytes, self.cache_bytes = self._weights.host_bytes, 0
+        self.has_unpinned_experts = bool((host := self._weights.expert_host) and host.sender.failed_to_pin)
         self._draft_runner: ModelRunner | None = None
 
     def start(self, limits: Limits) -> None:

@@ -25,7 +25,7 @@ from ..planning.widths import estimated_kl
 # The share of the loss that is left after calibration.
 _GPTQ_GAIN = 0.5
 # The share of --ram that the system and other programs are taken to leave free.
-_USABLE_RAM, _MOST_RAM_GIB = 0.9, 1 << 20
+_USABLE_RAM, _MOST_RAM_GIB = 0.9, 100_000
 # Below this, the loss of quality is worth more than the speed that experts in RAM cost.
 _FEW_BITS = 4
 

@@ -19,6 +19,8 @@ from .op_watcher import OpWatcher, ReplayError, storage_of
 from .pointwise import addition
 
 _HOST = torch.device("cpu")
+# A job's work, and the shapes and types of its inputs.
+_Key = tuple[Callable[..., Tensor], Hashable]
 # What an arena does to give out a tensor.
 _ALLOCATING = ("empty", "new_empty", "set_")
 
@@ -82,7 +84,7 @@ class Handover:
         # What `run` is given must compute with this.
         self.backend: CpuBackend = _RecordingBackend(self._recorder)
         # A stream or a graph may still hold the address of any job, so none is ever dropped.
-        self.jobs: dict[Hashable, Job] = {}
+        self.jobs: dict[_Key, Job] = {}
 
         functions = self._library.functions
         self._function, self._crew = _address_of(functions.run_host_job), functions.start_crew(threads)
@@ -103,7 +105,7 @@ class Handover:
         `work` is called only once for inputs of each shape, to record its kernels. So it must keep alive all
         else that they read.
         """
-        key = work, *((each.shape, each.dtype) for each in inputs)
+        key = work, tuple((each.shape, each.dtype) for each in inputs)
         job = self.jobs.get(key) or self.jobs.setdefault(key, self._record(work, inputs))
         job.inbox.copy_(as_message(*inputs), non_blocking=True)
         if self._pinned:
@@ -143,7 +145,7 @@ def _host_job(crew: int, calls: Sequence[tuple[int, bytes]]) -> ctypes.Array[cty
     return job
 
 
-def _dismiss(library: Library, crew: int, jobs: dict[Hashable, Job], device: torch.device) -> None:
+def _dismiss(library: Library, crew: int, jobs: dict[_Key, Job], device: torch.device) -> None:
     """Wait for the jobs that the stream has yet to run, and then let go of them and of the threads."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -50,6 +50,7 @@ def test_sent_experts_are_right_however_the_two_streams_interleave(monkeypatch, 
         streams.synchronize()
         assert torch.equal(result, layers[0].resident()(*step))
         assert (streams.host_calls, len(streams.pinned)) == (0, 3)
+        assert not layers[0].sent.down.matrices.sender.failed_to_pin
 
 
 def test_a_graph_replays_the_handover_on_new_inputs_without_python(monkeypatch):
@@ -75,6 +76,7 @@ def test_a_graph_replays_the_handover_on_new_inputs_without_python(monkeypatch):
 def test_if_the_system_limits_pinned_memory_only_the_handover_takes_any(monkeypatch):
     with layer_on(streams := Streams(pinnable_bytes=(8 << 20) + 60_000), monkeypatch) as layers:
         assert list(streams.pinned.values()) == [layers[0].handover.nbytes]
+        assert layers[0].sent.down.matrices.sender.failed_to_pin
     with pretend_gpu(), Streams(pinnable_bytes=0).installed():
         with pytest.raises(MemoryError):
             Handover(256, 2, CARD)
