@@ -24,7 +24,7 @@ WEIGHTS = [
     {"quantization": "int", "bits": 7.1, "head_bits": 16},
 ]
 CACHES = ["auto", "auto", "fp8", "fp8_e5m2", "int8", "int6", "int4", "int8,int4", "int4,int6"]
-# The error that each compute type may add. In 16 bits, a token may also go to another expert.
+# The error that each compute type may add.
 NOISE = {torch.float32: 1e-4, torch.float16: 0.1, torch.bfloat16: 0.2}
 QUICK_DRAWS, ALL_DRAWS = 16, 200
 
@@ -61,4 +61,7 @@ def test_a_random_combination_agrees_with_the_reference(tiny, converted, seed):
     expected = logits_of(source, prompt, kv_cache_dtype=cache, **weights)
     # A last-bit difference in a key can flip a code, so the limit grows with the cache's own effect.
     effect = 0 if cache == "auto" else (logits_of(source, prompt, **weights) - expected).norm()
-    assert (logits - expected).norm() < NOISE[dtype] * expected.norm() + effect / (2 if dtype == torch.float32 else 1)
+    errors = (logits - expected).norm(dim=1).sort().values
+    if dtype != torch.float32 and expert_layers(read_spec(source)):
+        errors = errors[:-1]  # in 16 bits, a near tie may send a token to another expert
+    assert errors.norm() < NOISE[dtype] * expected.norm() + effect / (2 if dtype == torch.float32 else 1)
