@@ -26,6 +26,7 @@ from .formats.plain import SCALE_DTYPE
 from .formats.rotated import rotated_width
 from .generation import read_generation_defaults, warn_of_misplaced_overrides
 from .gguf.choice import ChoiceError
+from .gguf.matrices import warn_of_requantizing
 from .headers_only import open_headers_only
 from .hub import VOCABULARY_FILES, ModelSource
 from .lora.source import find_adapted_model
@@ -100,4 +101,5 @@ __all__ = [
     "slice_model",
     "user_path",
     "warn_of_misplaced_overrides",
+    "warn_of_requantizing",
 ]

@@ -87,7 +87,8 @@ def _gemma4(keys: Keys, config: Config) -> Config:
     layers, rope = config["num_hidden_layers"], config["rope_parameters"]
     if divisors := rope.get("short_factor"):
         turning = divisors.count(1.0)
-        if not turning or min(divisors[turning:], default=_STILL) < _STILL:
+        is_whole = 2 * len(divisors) == config["head_dim"]
+        if not (is_whole and turning) or min(divisors[turning:], default=_STILL) < _STILL:
             raise keys.file.tensors["rope_freqs.weight"].error("does not describe Gemma 4's RoPE")
         turned = share(turning, len(divisors))
         rope = {"rope_type": "proportional", "rope_theta": rope["rope_theta"], "partial_rotary_factor": turned}

@@ -43,7 +43,7 @@ class ChoiceError(QinferError):
         super().__init__(self.message())
 
     def message(self, verdict: str = "", fitting: Sequence[Choice] = ()) -> str:
-        listed = ", ".join(f"{each.tag} ({_size(each.nbytes)})" for each in self.choices)
+        listed = ", ".join(f"{each.tag} ({spelled_size(each.nbytes)})" for each in self.choices)
         usual = (each for each in fitting or self.choices if each.tag == "Q4_K_M")
         example = next(usual, fitting[-1] if fitting else self.choices[0])
         return f"{self.place} {self.problem}: {listed}. {verdict}Name one, as in {self.place}:{example.tag}."
@@ -110,5 +110,7 @@ def _spellings(choice: Choice) -> set[str]:
     return {choice.tag.upper(), *(name for path in paths for name in (str(path), path.name, path.stem))}
 
 
-def _size(nbytes: int) -> str:
+def spelled_size(nbytes: int) -> str:
+    if nbytes < 2**20:
+        return f"{nbytes / 2**10:.0f} KiB"
     return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"

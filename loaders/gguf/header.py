@@ -70,18 +70,20 @@ def read_header(path: Path, file_bytes: int, fetch: Fetch) -> Header:
         raise reader.damaged("has an alignment that is no power of two")
     start = math.ceil(reader.at / alignment) * alignment
     tensors = [FileTensor.of(name, path, ggml_type, shape, start + offset) for name, shape, ggml_type, offset in listed]
-    _check_places(tensors, start, alignment, file_bytes)
+    if _end_of(tensors, start, alignment, file_bytes) < file_bytes:
+        raise reader.damaged("lists fewer tensors than the file holds")
     return Header(metadata, tensors)
 
 
-def _check_places(tensors: list[FileTensor], start: int, alignment: int, file_bytes: int) -> None:
-    """Tensors follow one another, so a shape or a type that is wrong leaves a gap or an overlap."""
+def _end_of(tensors: list[FileTensor], start: int, alignment: int, file_bytes: int) -> int:
+    """Return where the tensors end. They follow one another, so a wrong shape or type leaves a gap or an overlap."""
     for tensor in sorted(tensors, key=lambda each: each.first_byte):
         if tensor.first_byte + tensor.nbytes > file_bytes:
             raise truncated(tensor.path, tensor.name)
         if tensor.first_byte != start:
             raise tensor.error("does not begin where the tensor before it ends")
         start += tensor.nbytes + -tensor.nbytes % alignment
+    return start
 
 
 class _Reader:

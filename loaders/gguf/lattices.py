@@ -44,6 +44,7 @@ def requantize(ggml_type: int, values: Tensor) -> QuantizedWeight:
     count = (spread / 2 / runs.abs().amin(2, keepdim=True)).round_().nan_to_num_(1).clamp_(1, top) if top > 3 else 2
     on_levels, finest = spread / count, spread / top
     steps = torch.where(_error(above_low, on_levels) <= _error(above_low, finest), on_levels, finest)
+    steps, low = _fitted(runs, (above_low / steps).nan_to_num_(0).round_(), steps, low)
 
     scales, subscales = _nested(steps, codec.subscale_bits)
     offsets, suboffsets = _nested(low, codec.subscale_bits)
@@ -59,6 +60,14 @@ def requantize(ggml_type: int, values: Tensor) -> QuantizedWeight:
 
 def _error(values: Tensor, steps: Tensor) -> Tensor:
     return (values / steps).round_().mul_(steps).sub_(values).norm(dim=2, keepdim=True)
+
+
+def _fitted(values: Tensor, codes: Tensor, steps: Tensor, low: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the step and the offset that fit these codes best. Where all codes are equal, they stay as they are."""
+    centred = codes - (mean_code := codes.mean(2, keepdim=True))
+    slopes = (centred * values).sum(2, keepdim=True) / centred.square().sum(2, keepdim=True)
+    offsets = values.mean(2, keepdim=True) - slopes * mean_code
+    return torch.where(offsets <= 0, slopes, steps), torch.where(offsets <= 0, offsets, low)
 
 
 def _nested(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:

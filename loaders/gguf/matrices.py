@@ -2,10 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
 from qkernels import WHOLE_ROW, QuantizedWeight, Weight
@@ -14,13 +12,14 @@ from ..checkpoint import Checkpoint
 from ..formats import Format, Module, StoredMatrix
 from ..stored import FLOATS
 from .blocks import BLOCK_TYPES, layout_of, weight_from_blocks
+from .choice import spelled_size
+from .config import GgufIndex
 from .lattices import HELD_AS, requantize
 from .tensors import FileTensor, MatrixView
 
 _NAN_EXPONENT = 255
 # Reordered runs of columns must be whole subgroups, of any kind.
 _RUN_UNIT = 32
-_SAMPLED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -63,18 +62,16 @@ class Gguf(Format):
         return BlockMatrix(module, layout_of(_held_type(view.source), module.rows, module.columns, run), view)
 
 
-def warn_of_requantizing(tensors: Iterable[FileTensor], reads_values: bool) -> None:
-    """Say what it costs to hold the lattice types in other kinds. The error is measured on a few rows of each type."""
-    if not (lattices := [each for each in tensors if each.ggml_type in HELD_AS]):
+def warn_of_requantizing(index: GgufIndex | None) -> None:
+    """Say what it costs to hold a file's lattice types in other kinds, if it has any."""
+    if not (index and (lattices := [each for each in index.tensors.values() if each.ggml_type in HELD_AS])):
         return
-    samples = {each.type_name: each for each in lattices}
-    stored = sum(each.nbytes for each in lattices)
+    types, stored = sorted({each.type_name for each in lattices}), sum(each.nbytes for each in lattices)
     held = sum(layout_of(_held_type(each), each.rows, each.shape[-1]).nbytes for each in lattices)
-    error = f", and their weights move by up to {max(map(_added_error, samples.values())):.1%}" if reads_values else ""
     logging.getLogger("qinfer").warning(
-        f"{len(lattices)} tensor(s) in {', '.join(sorted(samples))} are quantized again as they load, which is slow. "
-        f"They take {held / 2**20:,.1f} MiB in place of {stored / 2**20:,.1f} MiB{error}. "
-        "The K types and IQ4 run as they are."
+        f"{len(lattices)} tensor(s) in {', '.join(types)} are quantized again as they load. That is slow, adds a few "
+        f"percent to their error, and takes {spelled_size(held)} in place of {spelled_size(stored)}. "
+        "`qinfer convert` does it once. The K types and IQ4 run as they are."
     )
 
 
@@ -92,9 +89,3 @@ def _weight(tensor: FileTensor, data: torch.Tensor, device: torch.device) -> Qua
     for factors in filter(torch.is_floating_point, weight.tensors):
         tensor.checked(factors)
     return weight
-
-
-def _added_error(tensor: FileTensor) -> float:
-    middle = tensor.rows // 2
-    values = tensor.decode(tensor.read_rows(np.arange(middle, min(middle + _SAMPLED_ROWS, tensor.rows))))
-    return float(((requantize(tensor.ggml_type, values).decode() - values).norm() / values.norm()).nan_to_num(0))

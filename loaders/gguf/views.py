@@ -1,5 +1,6 @@
 """Presents a GGUF file's tensors under the names and in the orders of the model's Hugging Face checkpoint."""
 
+import logging
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -12,11 +13,11 @@ import numpy as np
 from ..blocks import AttentionSpec, DeltaSpec, LatentAttentionSpec, LayerSpec, Part, VectorSpec
 from ..checkpoint import Checkpoint
 from ..errors import QinferError
+from ..families.family import PredictionNames
 from ..spec import ModelSpec
 from ..stored import StoredTensor
 from . import names
 from .architectures import ARCHITECTURES
-from .matrices import warn_of_requantizing
 from .tensors import ExpansionView, FileTensor, MatrixView, Rows, VectorView
 
 _MISMATCH = "The file is damaged, or does not go with the settings that were overridden."
@@ -30,9 +31,13 @@ def open_gguf(spec: ModelSpec, path: Path, reads_values: bool) -> Checkpoint:
     views = _Views(spec, path, spec.gguf.tensors, reads_values)
     views.add_tables()
     for index, layer in enumerate(spec.layers):
-        views.add_layer(index, layer)
+        views.add_layer(index, layer, spec.family.layer.format(index))
     views.refuse_unused()
-    warn_of_requantizing(views.used.values(), reads_values)
+    try:
+        views.add_prediction_head()
+    except QinferError as error:
+        if reads_values:
+            logging.getLogger("qinfer").warning(f"The prediction head is left out. {error}")
     return Checkpoint(path, views.by_name)
 
 
@@ -42,7 +47,7 @@ class _Views:
         self._spec, self._path, self._tensors, self._reads_values = spec, path, tensors, reads_values
         self._architecture = ARCHITECTURES[spec.gguf.architecture]
         self.by_name: dict[str, StoredTensor] = {}
-        self.used: dict[str, FileTensor] = {}
+        self._used: set[str] = set()
         self._idle = set(names.ROPE_TENSORS)
 
     def add_tables(self) -> None:
@@ -57,9 +62,8 @@ class _Views:
         for (stored, name), shape in tables.items():
             self._add_matrix(name, self._take(stored, shape), shape, (Rows(0, shape[:1]),))
 
-    def add_layer(self, index: int, layer: LayerSpec) -> None:
+    def add_layer(self, index: int, layer: LayerSpec, prefix: str) -> None:
         family, stored = self._spec.family, f"blk.{index}."
-        prefix = family.layer.format(index)
         for norm, length in layer.norms.items():
             spellings = [f"{stored}{name}.weight" for name in names.NORMS[norm]]
             self._add_norm(f"{prefix}{family.norms[norm]}.weight", spellings, length, norm)
@@ -77,11 +81,26 @@ class _Views:
             self._expect_constant(f"{stored}attn_q_norm.weight", layer.mixer.scale * math.sqrt(layer.mixer.head_dim))
             self._expect_constant(f"{stored}attn_k_norm.weight", 1.0)
 
+    def add_prediction_head(self) -> None:
+        """It is stored as one more layer, like the last that has full attention."""
+        spec, index, width = self._spec, len(self._spec.layers), self._spec.hidden_size
+        layers = [layer for layer in spec.layers if layer.mixer.pool is None]
+        stored = f"blk.{index}.nextn."
+        if not (spec.family.prediction_head and layers and f"{stored}eh_proj.weight" in self._tensors):
+            return
+        own = PredictionNames(*(name.format(index) for name in spec.family.prediction_head))
+        projection = self._take(f"{stored}eh_proj.weight", (width, 2 * width))
+        self.add_layer(index, layers[-1], own.layer)
+        norms = {"enorm": own.embedding_norm, "hnorm": own.state_norm, "shared_head_norm": own.final_norm}
+        for spelling, name in norms.items():
+            self._add_norm(f"{name}.weight", [f"{stored}{spelling}.weight"], width, "final_norm")
+        self._add_matrix(f"{own.projection}.weight", projection, (width, 2 * width), (Rows(0, (width,)),))
+
     def refuse_unused(self) -> None:
         """Layers after the last are left alone: they predict further tokens, or the user has cut them off."""
         for name, tensor in self._tensors.items():
             is_later = (layer := _LAYER.match(name)) and int(layer[1]) >= len(self._spec.layers)
-            if not (name in self.used or name in self._idle or is_later or name.endswith(_HARMLESS)):
+            if not (name in self._used or name in self._idle or is_later or name.endswith(_HARMLESS)):
                 way_out = "Upgrade qinfer, or use the model's Hugging Face checkpoint."
                 raise tensor.error("has no place in the model as qinfer implements it", way_out)
 
@@ -174,7 +193,7 @@ class _Views:
         )
 
     def _add_norm(self, name: str, spellings: list[str], length: int, norm: str) -> None:
-        stored = next((each for each in spellings if each in self._tensors and each not in self.used), spellings[0])
+        stored = next((each for each in spellings if each in self._tensors and each not in self._used), spellings[0])
         added = self._spec.family.offset_of(norm)
         self._add_floats(name, self._take(stored, (length,)), (length,), [Rows(0, (length,))], added=added)
 
@@ -212,5 +231,5 @@ class _Views:
         # Writers add and drop axes of length 1.
         if tensor.shape[-1] != shape[-1] or [n for n in tensor.shape if n > 1] != [n for n in shape if n > 1]:
             raise tensor.error(f"has shape {list(tensor.shape)}, not {list(shape)}", _MISMATCH)
-        self.used[name] = tensor = replace(tensor, shape=shape) if tensor.shape != shape else tensor
-        return tensor
+        self._used.add(name)
+        return replace(tensor, shape=shape) if tensor.shape != shape else tensor

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from ..errors import QinferError
 from ..settings import Settings
+from ..stored import FETCH_AGAIN
 from .file import GgufFile
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)
@@ -30,6 +32,8 @@ class Vocabulary:
         # The converter pads the tokens to the embedding's height.
         while types and types[-1] == UNUSED:
             del tokens[-1], types[-1]
+        # Some files have the token that ends a turn as an ordinary one, which no text would then produce.
+        types = [CONTROL if kind == NORMAL and x in _ENDS else kind for x, kind in zip(tokens, types, strict=True)]
         added = (id_ for id_, kind in enumerate(types) if kind in (UNKNOWN, CONTROL, USER_DEFINED) and tokens[id_])
         return cls(file, tokens, types, frozenset(added))
 
@@ -41,10 +45,15 @@ class Vocabulary:
     def scores(self) -> list[float]:
         return _items(self.file, "scores", int | float, len(self.tokens))
 
-    def merges(self) -> list[Sequence[str]]:
+    def merges(self) -> Sequence[Sequence[str]]:
         # The first of the two tokens may itself be a space.
         cuts = ((merge, merge.find(" ", 1)) for merge in _items(self.file, "merges", str))
-        return [(merge[:cut], merge[cut + 1 :]) for merge, cut in cuts]
+        merges, known = [(merge[:cut], merge[cut + 1 :]) for merge, cut in cuts], set(self.tokens)
+        for left, right in merges:
+            if not (left in known and right in known and left + right in known):
+                merge = f"{left} {right}"
+                raise QinferError(f"{self.file.path} has the merge {merge!r:.40}, but not its tokens. {FETCH_AGAIN}")
+        return merges
 
     def end_tokens(self) -> list[int]:
         known = {self.tokens[id_]: id_ for id_ in self.added if self.tokens[id_] in _ENDS}

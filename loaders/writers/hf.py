@@ -64,7 +64,7 @@ class HfWriter:
         """Raise if no model of this architecture can be written. It needs no weights."""
         if spec.family.why_no_export:
             cannot_export(spec.family.why_no_export)
-        if spec.format and (name := spec.format.names[0]) in ("nvfp4", "mxfp4"):
+        if spec.format and (name := spec.format.names[0]) in ("nvfp4", "mxfp4", "gguf"):
             cannot_export(f"qinfer does not write {name} matrices for other tools")
         if not spec.family.exports_experts and any(layer.experts for layer in spec.layers):
             cannot_export("other tools read this family's experts only from one stacked tensor")

@@ -33,7 +33,8 @@ _NOT_STORED = (
 def convert(out: str | None, output_format: str, force: bool, **flags: Any) -> None:
     """Quantize and split a model once, so that it loads quickly.
 
-    MODEL is a Hub name or a folder, and OUT a new folder. It needs no GPU, and never holds the whole model in memory.
+    MODEL is a Hub name, a folder or a GGUF file, and OUT a new folder. It needs no GPU, and never holds the whole model
+    in memory.
     The result runs with no flags, and at any other --tp too. An interrupted GPTQ calibration resumes when the command
     is run again.
     """

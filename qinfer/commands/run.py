@@ -27,9 +27,9 @@ def run(
 ) -> None:
     """Answer prompts, or chat.
 
-    MODEL is a Hub name or a folder; the default is HuggingFaceTB/SmolLM2-135M-Instruct. The prompt comes from -p or
-    from stdin. With neither, a terminal gets a chat, and a script a demo question. Sampling follows the model's
-    generation_config.json unless a flag says otherwise.
+    MODEL is a Hub name, a folder, a GGUF file or owner/model:Q4_K_M; the default is
+    HuggingFaceTB/SmolLM2-135M-Instruct. The prompt comes from -p or from stdin. With neither, a terminal gets a chat,
+    and a script a demo question. Sampling follows the model's generation_config.json unless a flag says otherwise.
     """
     if batch is not None and (prompts or as_json):
         other = "-p" if prompts else "--json"

@@ -71,8 +71,9 @@ def serve(
 ) -> None:
     """Serve the APIs of OpenAI, Anthropic and Kobold.
 
-    MODEL is a Hub name or a folder; the default is HuggingFaceTB/SmolLM2-135M-Instruct. The usual flags of vLLM and
-    Aphrodite work too. SIGTERM lets open requests finish.
+    MODEL is a Hub name, a folder, a GGUF file or owner/model:Q4_K_M; the default is
+    HuggingFaceTB/SmolLM2-135M-Instruct. The usual flags of vLLM and Aphrodite work too. SIGTERM lets open requests
+    finish.
     """
     from ..server.serving import serve
     from ..server.settings import ServerSettings, find_api_keys, read_chat_template, read_cors, read_template_variables

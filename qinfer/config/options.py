@@ -33,7 +33,7 @@ _QUANTIZATIONS = {
     "fbgemm_fp8": "fp8",
     "modelopt": "fp8",
     "modelopt_fp4": "nvfp4",
-    **{name: name for name in ("nvfp4", "mxfp4", "auto-round")},
+    **{name: name for name in ("nvfp4", "mxfp4", "auto-round", "gguf")},
 }
 _CACHES: dict[str, CacheKind] = {"auto": "plain", "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8_e5m2"}
 _CACHES |= {kind: kind for kind in CACHE_WIDTHS}
@@ -49,7 +49,7 @@ _DTYPES = {
 _BACKENDS: dict[str, BackendName | None] = {"auto": None, "triton": "triton", "cpu": "cpu", "torch": "torch"}
 _DEVICES: dict[str, Literal["cuda", "cpu"] | None] = {"auto": None, "cuda": "cuda", "cpu": "cpu"}
 # The quantization that each load format implies in vLLM. qinfer picks its reader by the files that are present.
-_LOAD_FORMATS = {"auto": None, "hf": None, "safetensors": None, "pt": None, "bitsandbytes": "nf4"}
+_LOAD_FORMATS = {"auto": None, "hf": None, "safetensors": None, "pt": None, "gguf": None, "bitsandbytes": "nf4"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ from ..loaders import (
     read_generation_defaults,
     read_spec,
     warn_of_misplaced_overrides,
+    warn_of_requantizing,
 )
 from .advice import refusal
 from .budget import Budget
@@ -72,6 +73,7 @@ def open_model(
     Without `must_fit` it is not going to be served, and so gets no draft.
     """
     spec = checked_spec(source, options)
+    warn_of_requantizing(spec.gguf)
     if source.lacks_weights() or has_draft_weights(options):
         sketch = open_headers_only(source, spec)
         layer_kind(sketch.spec, options)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from ..config.declarations import PLAIN_OPTIONS
 from ..config.options import GIB, Options, as_flags, spelled
 from ..config.validation import number
-from ..loaders import STATE, QinferError, Sizer, open_headers_only
+from ..loaders import STATE, QinferError, Sizer, open_headers_only, warn_of_requantizing
 from ..planning.advice import Remedy, advise, shortage, with_host_experts
 from ..planning.budget import Budget
 from ..planning.cards import parse_gpus
@@ -120,6 +120,7 @@ def forecast(
         number("--ram-bandwidth", ram_gb_per_s, 0, above_low=True)
     source = find_source(options, machine if cards else None)
     sizer = Sizer(with_draft(open_headers_only(source, checked_spec(source, options)), options, downloads=False))
+    warn_of_requantizing(sizer.model.spec.gguf)
     options = replace(options, quantization=options.quantization or "auto")
     if machine.gpus and not options.tp_size_given:
         options = replace(options, tp_size=max(len(machine.gpus) // options.pp_size, 1), tp_size_given=True)
