@@ -6,12 +6,15 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import gguf
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
 from qinfer import QinferError
 from qinfer.loaders import find_model
+from tests.gguf_files import DATA, rewritten
 from tests.models import edited_copy
 from tests.processes import assert_one_error_line, qinfer_command
 from tests.quantizers import gptq, quantized_copy
@@ -26,7 +29,9 @@ class Hub(BaseHTTPRequestHandler):
         if "/owner/model" not in path and "/owner/gated" not in path:
             self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif path.startswith("/api/"):
-            listing = {"id": "owner/model", "sha": commit, "siblings": [{"rfilename": each} for each in files]}
+            has_sizes = "blobs=true" in self.path.lower()
+            siblings = [{"rfilename": each} | ({"size": len(files[each])} if has_sizes else {}) for each in files]
+            listing = {"id": "owner/model", "sha": commit, "siblings": siblings}
             self.reply(200, json.dumps(listing).encode(), {})
         elif "/gated" in path:
             self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
@@ -36,6 +41,7 @@ class Hub(BaseHTTPRequestHandler):
             headers = {"ETag": hashlib.sha256(files[name]).hexdigest(), "X-Repo-Commit": commit}
             if window := self.headers["Range"]:
                 first, last = map(int, window.removeprefix("bytes=").split("-"))
+                self.server.ranged_bytes += last + 1 - first
                 self.reply(206, files[name][first : last + 1], headers)
             else:
                 self.server.fetched.add(name)
@@ -59,7 +65,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tiny, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.fetched = {path.name: path.read_bytes() for path in tiny("llama").iterdir()}, set()
-        server.commit = COMMIT
+        server.commit, server.ranged_bytes = COMMIT, 0
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
@@ -150,8 +156,8 @@ def client(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi(url, token=False).model_info)
 
-    def fetch(revision=None):
-        source = find_model("owner/model", revision)
+    def fetch(revision=None, model="owner/model"):
+        source = find_model(model, revision)
         source.download_tokenizer()
         source.download_weights()
         return source.folder
@@ -208,3 +214,67 @@ def test_a_tokenizer_comes_from_a_repository_of_its_own(hub, client, tiny):
     assert {path.name for path in folder.iterdir()} == {"tokenizer.json", "tokenizer_config.json"}
     client.offline()
     assert find_model(str(tiny("mistral"))).download_tokenizer("owner/model") == folder
+
+
+@pytest.fixture
+def quantizations(hub, tmp_path, monkeypatch):
+    """A repository of GGUF files, one of them split and in a folder. Returns the names of that one's parts."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "tokenizers"))
+    (folder := tmp_path / "Q8_0").mkdir()
+    rewritten("gemma2", folder / "model-Q8_0.gguf", split_max_tensors=15)
+    parts = {f"Q8_0/{path.name}": path.read_bytes() for path in sorted(folder.iterdir())}
+    hub.files = parts | {"model-Q4_K_M.gguf": (DATA / "llama.gguf").read_bytes()}
+    hub.files |= dict.fromkeys(["README.md", "config.json", "mmproj-F16.gguf", "imatrix.gguf"], b"{}")
+    return list(parts)
+
+
+def test_a_gguf_model_is_fetched_by_its_tag_and_then_works_offline(hub, quantizations, monkeypatch):
+    arguments = ("run", "owner/model:Q8_0", "-p", "Hi", "--max-tokens", 4, "--temperature", 0)
+    online = qinfer_command(*arguments)
+    assert online.returncode == 0, online.stderr
+    assert hub.fetched == set(quantizations)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    offline = qinfer_command(*arguments)
+    assert (offline.returncode, offline.stdout) == (0, online.stdout)
+
+
+def test_a_plan_of_a_gguf_model_fetches_little_more_than_its_header(hub, quantizations, tmp_path):
+    ballast = {"blk.9.unused.weight": (np.zeros(1 << 20, np.float32), gguf.GGMLQuantizationType.F32)}
+    path = rewritten("llama", tmp_path / "model.gguf", edit=lambda tensors: tensors.update(ballast))
+    hub.files["model-Q4_K_M.gguf"] = path.read_bytes()
+    remote, local = (qinfer_command("plan", each, "--gpus", "2xT4", "--json") for each in ("owner/model:q4_k_m", path))
+    assert remote.stderr == ""
+    assert json.loads(remote.stdout)["ranks"] == json.loads(local.stdout)["ranks"]
+    assert not hub.fetched
+    assert hub.ranged_bytes < 100_000
+
+
+def test_several_quantizations_are_listed_with_those_that_fit(hub, quantizations):
+    class Huge(bytes):
+        def __len__(self):
+            return 20 << 30
+
+    hub.files["model-BF16.gguf"] = Huge()
+    listed = r"several GGUF models: .*Q4_K_M \(\d+ KiB\), BF16 \(20.0 GiB\)\. "
+    done = qinfer_command("plan", "owner/model", "--gpus", "T4")
+    assert_one_error_line(done, listed + "By their sizes, Q8_0, Q4_K_M would fit these cards.*owner/model:Q4_K_M")
+    assert not hub.fetched
+
+
+def test_gguf_files_of_different_commits_work_offline(hub, client, quantizations):
+    first, hub.commit = client.fetch(model="owner/model/model-Q4_K_M.gguf"), "b" * 40
+    assert client.fetch(model="owner/model:Q8_0").parents[1].name == hub.commit
+    with pytest.raises(QinferError, match="has no 'Q2_K', only these: Q8_0"):
+        find_model("owner/model:Q2_K")
+    client.offline()
+    assert client.fetch(model="owner/model:Q4_K_M") == first
+    with pytest.raises(QinferError, match="HF_HUB_OFFLINE"):
+        find_model("owner/model:Q2_K")
+
+
+@pytest.mark.slow
+def test_the_only_gguf_model_needs_no_tag_and_an_unknown_pattern_stops_its_download(hub, quantizations, tmp_path):
+    path = rewritten("llama", tmp_path / "model.gguf", {"tokenizer.ggml.pre": "viking"})
+    hub.files = {"model.gguf": path.read_bytes()}
+    assert_one_error_line(qinfer_command("run", "owner/model", "-p", "Hi"), "pattern 'viking'.*--tokenizer")
+    assert not hub.fetched
