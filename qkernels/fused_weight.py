@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .matrix import InPlaceMatrix, Matrix
+from .matrix import AddingMatrix, InPlaceMatrix, Matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +59,13 @@ class FusedWeight:
         for segment, matrix, part in zip(self.segments, matrices, parts, strict=True):
             matrix.multiply_into(part, segment.arranged(x))
         return result
+
+    def add_product(self, result: Tensor, x: Tensor) -> None:
+        """Add x @ W.T to `result`. The weight must be a single dense segment."""
+        [segment] = self.segments
+        assert isinstance(segment.matrix, AddingMatrix)
+        if result.numel():
+            segment.matrix.add_product(result, x)
 
     def read_rows(self, rows: Tensor) -> Tensor:
         """Look up rows of an embedding, which must be a single segment with whole rows and no input order."""

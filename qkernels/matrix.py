@@ -32,3 +32,11 @@ class InPlaceMatrix(ABC):
     @abstractmethod
     def multiply_into(self, result: Tensor, x: Tensor) -> None:
         """Write x @ W.T to `result`, which may be some columns of a wider tensor. It has x's dtype, or float32."""
+
+
+class AddingMatrix(ABC):
+    """A dense matrix may derive from this. Its product is then added to another with no tensor or pass of its own."""
+
+    @abstractmethod
+    def add_product(self, result: Tensor, x: Tensor) -> None:
+        """Add x @ W.T to contiguous `result`. Both have the matrix's dtype, or float32."""

@@ -24,7 +24,7 @@ from .experts import (
 from .fused_weight import FusedWeight
 from .hadamard import InputTransform
 from .latent import LatentAttention
-from .matrix import Matrix
+from .matrix import AddingMatrix, Matrix
 from .reference_attention import attend, rotate_and_cache
 from .reference_delta import delta_rule
 from .reference_latent import latent_attention
@@ -37,7 +37,7 @@ _DECODED_WEIGHTS = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class RowMajorMatrix:
+class RowMajorMatrix(AddingMatrix):
     """A matrix that keeps its weight as it is, and multiplies with PyTorch."""
 
     layout: WeightLayout
@@ -74,6 +74,10 @@ class RowMajorMatrix:
             band = slice(start, start + band_rows)
             result[:, band] = F.linear(x, self.weight.slice_rows(band).decode())
         return result
+
+    def add_product(self, result: Tensor, x: Tensor) -> None:
+        assert isinstance(self.weight, DenseWeight)
+        result.addmm_(x, self.weight.values.T.to(x.dtype))
 
 
 class TorchBackend:

@@ -20,8 +20,9 @@ class AdaptedWeight:
 
     def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
         # Where the result may be too large for the compute type, so may A x.
-        change = multiply_in(x.dtype, self.b.multiply, self.a.multiply(x, wide), wide)
-        return self.base.multiply(x, wide).add_(change)
+        narrow, result = self.a.multiply(x, wide), self.base.multiply(x, wide)
+        self.b.add_product(result, narrow)
+        return result
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from ..codecs import GRID_KINDS
 from ..codecs.blocks import BlockCodec, NestedCodec
 from ..codecs.grid import GridCodec
 from ..groups import WHOLE_ROW, Groups
+from ..matrix import AddingMatrix
 from ..weights import DenseWeight, Rows, Weight, WeightLayout
 from .graph import KernelLauncher
 from .library import FLOAT_TYPES, Argument, Codes
@@ -52,7 +53,7 @@ def fits_in_panels(layout: WeightLayout) -> bool:
     return groups == codec.usual_groups
 
 
-class PanelMatrix:
+class PanelMatrix(AddingMatrix):
     def __init__(self, layout: WeightLayout, memory: Memory, launcher: KernelLauncher) -> None:
         self.layout, self._launcher = layout, launcher
         # These tensors have the row-major weight's sizes, but hold its data in panel order.
@@ -103,6 +104,10 @@ class PanelMatrix:
         room = self._launcher.empty((tokens, columns + _X_PADDING), torch.float32)
         self._launcher("multiply", *self.fields, result, x.contiguous(), tokens, room)
         return result
+
+    def add_product(self, result: Tensor, x: Tensor) -> None:
+        room = self._launcher.empty((len(x), self.layout.columns + _X_PADDING), torch.float32)
+        self._launcher("add_product", *self.fields, result, x.contiguous(), len(x), room)
 
 
 def _arrays(weight: Weight, layout: WeightLayout) -> list[Argument]:

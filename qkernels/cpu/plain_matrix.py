@@ -29,3 +29,6 @@ class PlainMatrix(PanelMatrix):
         room = self._launcher.empty((tokens, columns + _X_PADDING), torch.float32)
         self._launcher("multiply_row_major", *self.fields, result, x.contiguous(), tokens, room)
         return result
+
+    def add_product(self, result: Tensor, x: Tensor) -> None:
+        result.add_(self.multiply(x))

@@ -14,6 +14,7 @@ from qinfer.loaders.lora.config import LoraConfig
 from qkernels import InputTransform
 from tests.adapters import ALL_LINEAR, STACKED, WEIGHTS, edit, write_adapter
 from tests.models import edited_copy, oracle, oracle_logits, prompt_ids, relative_error
+from tests.qinfer.model.test_newer_families import mxfp4  # noqa: F401
 from tests.quantizers import bitsandbytes, fp8, gptq, quantized_copy
 from tests.ranks import logits_of, plans_of
 
@@ -57,6 +58,8 @@ MERGED = {
     "experts by their old names": ("mixtral", {"target_modules": ["w1", "w2", "w3", "gate"]}),
     "alternating experts": ("gpt_oss", STACKED | {"target_modules": ["q_proj"]}),
     "the delta rule, with images": ("qwen3_5", {"target_modules": "all-linear"}),
+    "grouped experts": ("deepseek_v3", STACKED | {"target_modules": "all-linear"}),
+    "experts beside an MLP": ("gemma4_moe", STACKED | {"target_modules": ALL_LINEAR}),
     "latent attention": ("glm4_moe_lite", {"target_modules": "all-linear"}),
     "embeddings for each layer": ("gemma4_e2b", {"target_modules": "all-linear"}),
 }
@@ -132,6 +135,9 @@ BESIDE = {
     "a saved matrix": ("mistral", lambda: gptq(act_order=True, version=2), {"modules_to_save": ["up_proj", "lm_head"]}),
     "latent attention": ("glm4_moe_lite", fp8_blocks, {"target_modules": "all-linear"}),
     "the delta rule": ("qwen3_5_moe", fp8_blocks, {"target_modules": "all-linear"}),
+    "grouped experts": ("deepseek_v3", fp8_blocks, STACKED | {"target_modules": "all-linear", "r": 16}),
+    "embeddings for each layer": ("gemma4_e2b", fp8_blocks, {"target_modules": "all-linear"}),
+    "experts beside an MLP": ("gemma4_moe", fp8_blocks, STACKED | {"target_modules": ALL_LINEAR}),
 }
 
 
@@ -151,6 +157,24 @@ def test_an_adapter_runs_beside_quantized_matrices(tiny, tmp_path, case):
     assert any(key.endswith(".lora_a") for key in plan.slices.matrices)
 
 
+def test_an_adapter_runs_beside_mxfp4_experts(mxfp4, tmp_path):  # noqa: F811
+    released, plain = mxfp4
+    assert_matches(released, tmp_path, write_adapter(plain, tmp_path, target_modules=["q_proj"], **STACKED))
+
+
+@pytest.mark.parametrize("case", ["embeddings for each layer", "nf4, fused", "experts beside an MLP"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.sweep(6)
+def test_in_16_bits_with_empty_shards_and_offloaded_layers(tiny, tmp_path, case, dtype):
+    """Gemma's activations are float32 even then."""
+    base, adapter, reference = quantized_with_adapter(tiny, tmp_path, case)
+    expected, options = oracle_logits(reference, PROMPT), {"tensor_split": [2, 0, 1], "cpu_offload_gb": 1}
+    for backend in ("cpu", "torch"):
+        logits = logits_of(base, PROMPT, 3, backend, 2, dtype, lora=adapter, **options)
+        assert (logits - expected).norm() < (0.02 if dtype == torch.float16 else 0.15) * expected.norm()
+
+
+@pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["act-order with biases", "act-order experts"])
 def test_an_adapter_runs_beside_quantized_matrices_in_triton(tiny, tmp_path, case):

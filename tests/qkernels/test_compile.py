@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from tests.adapters import edit
+from tests.loaders.test_lora import quantized_with_adapter
+
 pytest.importorskip("triton")
 
 from benchmarks.stand_in import CARDS
@@ -120,6 +123,17 @@ def test_a_decoding_step_can_be_a_cuda_graph_and_nothing_is_compiled_after_the_w
     if arch == 75:
         models += [tiny("gemma4_moe"), "nf4", tiny("gemma4_e2b"), "none", tiny("gpt_oss"), "fp8"]
         models += [tiny("deepseek_v3"), "int", tiny("gpt_oss"), "in-ram"]
+    assert_steps_can_be_graphs(arch, *models)
+
+
+@pytest.mark.slow
+def test_so_can_a_step_with_an_adapter_beside_its_matrices(tiny, tmp_path):
+    base, adapter, _ = quantized_with_adapter(tiny, tmp_path, "act-order experts")
+    edit(adapter, base_model_name_or_path=str(base))
+    assert_steps_can_be_graphs(86, adapter, "auto")
+
+
+def assert_steps_can_be_graphs(arch, *models):
     for model in run_compiling("tests.qkernels.traced_steps", arch, *models):
         assert model["later"] == model["warm"] > 0
         assert model["host_work"] == []

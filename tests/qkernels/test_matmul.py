@@ -62,6 +62,17 @@ def test_matmul_is_that_of_the_decoded_weight(backend, dtype, kind, rows, column
     assert_multiplies(backend, weight.slice_columns(range(columns + -columns % 64)), values, dtype, tokens)
 
 
+@pytest.mark.parametrize(("tokens", "rows", "wide"), [(1, 48, False), (3, 83, True), (70, 83, False), (2, 5, False)])
+def test_a_thin_matrix_adds_its_product_once_to_each_row(backend, dtype, tokens, rows, wide):
+    torch.manual_seed(0)
+    values, outer = torch.randn(rows, 24).to(dtype), torch.float32 if wide else dtype
+    x, before = torch.randn(tokens, 24).to(outer), torch.randn(tokens, rows).to(outer)
+    matrix, result = backend.allocate(WeightLayout("dense", rows, 24, dtype), DEVICE), before.to(DEVICE, copy=True)
+    matrix.write_rows(slice(0, rows), DenseWeight(values.to(DEVICE)))
+    matrix.add_product(result, x.to(DEVICE))
+    assert relative_error(result, before.float() + x.float() @ values.float().T) < TOLERANCES[outer]
+
+
 @pytest.mark.parametrize("tokens", [1, 3])
 @pytest.mark.parametrize(
     ("kind", "group_size"),

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from qinfer import LLM, SamplingParams
+from tests.adapters import ALL_LINEAR, write_adapter
 from tests.models import SMALL, oracle, oracle_logits, prompt_ids, relative_error, round_cache, write_model
 from tests.quantizers import gptq, quantized_copy
 from tests.ranks import DEVICE
@@ -62,6 +63,12 @@ def test_gemma_in_float16_with_a_quantized_head(tiny):
 def test_experts_of_an_act_order_gptq_checkpoint(tiny, tmp_path):
     quantized, decoded = quantized_copy(tiny("qwen3_moe"), tmp_path, *gptq(act_order=True, version=2))
     assert_matches(quantized, oracle(decoded), "float32")
+
+
+def test_an_adapter_beside_a_gptq_checkpoint_on_two_ranks(tiny, tmp_path):
+    quantized, decoded = quantized_copy(tiny("mistral"), tmp_path, *gptq())
+    expected = write_adapter(decoded, tmp_path / "adapter", r=16, target_modules=ALL_LINEAR)
+    assert_matches(quantized, expected, "float16", lora=tmp_path / "adapter", tensor_parallel_size=2)
 
 
 def test_an_offloaded_embedding_and_layers_that_take_turns_in_two_slots(tmp_path):
