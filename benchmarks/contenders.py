@@ -65,6 +65,7 @@ class Qinfer:
             tensor_parallel_size=self.ranks,
             backend=self.backend,
             quantize_head=self.quantize_head,
+            draft="none",  # no peer has one, and random weights repeat themselves
         )
         with prepare_model(options) as load_plan, closing(Engine(load_plan)) as engine:
             engine.start([context])

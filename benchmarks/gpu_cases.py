@@ -23,7 +23,7 @@ from .gpu_kernels import (
     time_sampling,
     time_transform,
 )
-from .gpu_model import Format, Model, fitting_size, time_answer, time_decoding, time_prefill
+from .gpu_model import Format, Model, fitting_size, time_answer, time_decoding, time_draft, time_prefill
 
 BANDWIDTH = "bandwidth"
 # Against cuBLAS, for up to 16 tokens.
@@ -66,6 +66,7 @@ class Sizes:
     batch_context: int  # a multiple of a page
     prompts: tuple[int, ...]
     answer_tokens: int
+    draft_rows: tuple[int, ...]  # the tokens of steps with a draft
     cold_bytes: int
     repeats: int
 
@@ -100,6 +101,7 @@ REAL = Sizes(
     batch_context=512,
     prompts=(512, 2048),
     answer_tokens=128,
+    draft_rows=(2, 4, 8, 16),
     cold_bytes=256 << 20,
     repeats=10,
 )
@@ -120,6 +122,7 @@ TOY = Sizes(
     batch_context=16,
     prompts=(20,),
     answer_tokens=2,
+    draft_rows=(2,),
     cold_bytes=1,
     repeats=1,
 )
@@ -203,6 +206,9 @@ def model_cases(sizes: Sizes, model: Model) -> Iterator[Case]:
             yield Case(f"{kind} decoding step", name, f"{sequences} x {context}", measure, {BANDWIDTH: 0.7})
         for tokens in sizes.prompts:
             yield Case(f"{kind} prefill", name, str(tokens), partial(time_prefill, model, kind, tokens))
+    for tokens in sizes.draft_rows:
+        measure = partial(time_draft, model, _MODEL_FORMATS[-1], tokens, context)
+        yield Case(f"{_MODEL_FORMATS[-1]} step with a draft", name, f"{tokens} of {context}", measure)
     targets = {BANDWIDTH: 0.6, "transformers with bitsandbytes": 3.0}
     yield Case("nf4 token, end to end", name, "1", partial(time_answer, model, sizes.answer_tokens), targets)
 

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 from torch._C._distributed_c10d import HashStore
@@ -97,6 +98,18 @@ def time_prefill(model: Model, kind: Format, tokens: int, bench: Bench) -> Timin
     return _time_step(model, kind, 1, tokens, tokens, bench)
 
 
+def time_draft(model: Model, kind: Format, tokens: int, context: int, bench: Bench) -> Timing:
+    """Time a step that checks a draft, with this many tokens in all, beside a step of one token."""
+    runner, plan = _ours(model, kind, bench)
+    pages = dict.fromkeys(plan.model.spec.windows, page_table(range(pages_for(context))))
+
+    def seconds(rows: int) -> float:
+        chunk = Chunk(torch.randint(model.vocabulary, (rows,)).tolist(), context - rows, pages, 0, rows)
+        return bench.eager_seconds(functools.partial(runner.forward, *runner.pack([chunk], as_rows=True)))
+
+    return bench.compared(seconds(tokens), plan.read_bytes, {"our step of one token": lambda: seconds(1)})
+
+
 def time_answer(model: Model, tokens: int, bench: Bench) -> Timing:
     """Time an NF4 token end to end, including the scheduler, the sampler and the pipe from the worker."""
 
@@ -104,12 +117,17 @@ def time_answer(model: Model, tokens: int, bench: Bench) -> Timing:
         importlib.import_module("bitsandbytes")  # if it is missing, no process is started
         return in_fresh_process(_answer, Transformers(nf4=True), model.dense, tokens)[0]
 
+    def in_turn() -> float:
+        with mock.patch("qinfer.engine.engine.overlaps_steps", return_value=False):
+            return _answer(ours, model.dense, tokens)[0]
+
     write_model(model, bench)
     _ours.cache_clear()
     _baseline.cache_clear()
     tidy_card()
-    seconds, nbytes = _answer(Qinfer("nf4", backend="triton"), model.dense, tokens)
-    return bench.compared(seconds, nbytes, {"transformers with bitsandbytes": theirs})
+    seconds, nbytes = _answer(ours := Qinfer("nf4", backend="triton"), model.dense, tokens)
+    on_a_card = {"ours without overlap": in_turn} if bench.device.type == "cuda" else {}
+    return bench.compared(seconds, nbytes, {"transformers with bitsandbytes": theirs, **on_a_card})
 
 
 def _time_step(model: Model, kind: Format, sequences: int, context: int, new_tokens: int, bench: Bench) -> Timing:

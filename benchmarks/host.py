@@ -93,7 +93,7 @@ def _milliseconds(work: Callable[[], object]) -> float:
     return (time.thread_time() - began) * 1e3
 
 
-def _runner(config: dict[str, Any], arch: int, quantization: str, backend: Backend) -> ModelRunner:
+def hollow_runner(config: dict[str, Any], arch: int, quantization: str, backend: Backend) -> ModelRunner:
     """Build a ModelRunner with unread weights. The embedding is quantized, so its lookup is a launch, not CPU work."""
     card = Gpu(f"sm_{arch}", 80 << 30, divmod(arch, 10))
     budget = plan_hollow(config, (card,), quantization=quantization, quantize_head=True, max_model_len=_CONTEXT)
@@ -127,7 +127,7 @@ def _step_rows(meter: _Meter, arch: int, backend: Backend, quick: bool) -> Itera
         ("Qwen3-30B-A3B", "nf4", (512,)),
     ]
     for model, quantization, sizes in [("Llama-3.1-8B", "nf4", (2048,))] if quick else cases:
-        runner, name = _runner(CONFIGS[model], arch, quantization, backend), f"{model}, --quant {quantization}"
+        runner, name = hollow_runner(CONFIGS[model], arch, quantization, backend), f"{model}, --quant {quantization}"
         for tokens in sizes:
             yield _prompt_row(meter, runner, name, tokens)
     # Graph replay is stubbed out, so this counts what a decode step does outside its CUDA graph.
@@ -140,7 +140,7 @@ def _rows_through_triton(arch: int, quick: bool) -> list[Row]:
     """The same steps, with every launch made in Triton's public way."""
     with (
         mock.patch("qkernels.triton.launch.LAUNCHES_DIRECTLY", False),
-        _without_a_card(arch, quick) as (meter, backend),
+        without_a_card(arch, quick) as (meter, backend),
     ):
         return list(_step_rows(meter, arch, backend, quick))
 
@@ -211,7 +211,7 @@ def _skip_arithmetic() -> None:
 
 
 @contextmanager
-def _without_a_card(arch: int, quick: bool) -> Iterator[tuple[_Meter, Backend]]:
+def without_a_card(arch: int, quick: bool) -> Iterator[tuple[_Meter, Backend]]:
     """Yield a meter and a Triton backend on the null driver. Patches Triton and matmuls for the whole process."""
     torch.set_num_threads(1)
     # Like PyTorch's allocator on a GPU, glibc then keeps freed memory and makes no system call.
@@ -225,7 +225,7 @@ def _without_a_card(arch: int, quick: bool) -> Iterator[tuple[_Meter, Backend]]:
 
 def measure(arch: int, quick: bool) -> list[Row]:
     peers = [] if quick else in_fresh_process(_rows_through_triton, arch, quick)
-    with _without_a_card(arch, quick) as (meter, backend):
+    with without_a_card(arch, quick) as (meter, backend):
         rows = list(_step_rows(meter, arch, backend, quick))
         for place, peer in enumerate(peers[:-1]):
             rows[place] = replace(rows[place], peer="Triton's own launches", peer_milliseconds=peer.milliseconds)

@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
     parser.add_argument("--batch", type=int, default=1)
     arguments = parser.parse_args()
-    with LLM(arguments.model, device="cpu", max_model_len=512) as llm:
+    with LLM(arguments.model, device="cpu", max_model_len=512, draft="none") as llm:
         engine, batch = llm._engine, arguments.batch
         chat = [{"role": "user", "content": "Describe four large cities, in JSON."}]
         [output] = llm.chat(chat, SamplingParams(n=batch, **_PLAIN | _KINDS["JSON schema"]), use_tqdm=False)

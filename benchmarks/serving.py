@@ -61,7 +61,8 @@ def main(
             sizes = ["--parallel", slots, "--ctx-size", slots * context, "--threads", this_machine().cores]
             yield f"llama.cpp, {gguf.stem}", [llama_server, "--model", gguf, *sizes]
         sizes = ["--max-num-seqs", slots, "--max-model-len", context]
-        yield f"qinfer --quant {quant}", [sys.executable, "-m", "qinfer", "serve", model, "--quant", quant, *sizes]
+        flags = "--quant", quant, "--draft", "none", *sizes
+        yield f"qinfer --quant {quant}", [sys.executable, "-m", "qinfer", "serve", model, *flags]
 
     print(describe_machine(), end="\n\n")
     print("| | Clients | Tokens/s | Of one client's | Of the peer's | To first token, s | Between tokens, ms |")

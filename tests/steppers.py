@@ -25,6 +25,12 @@ from qkernels import load_backend, why_no_cpu_backend
 from tests.ranks import DEVICE, placement_on, plans_of
 
 
+@pytest.fixture(autouse=True)
+def cheap_rows(monkeypatch):
+    """In a module that imports this, a CPU drafts as much as a GPU would."""
+    monkeypatch.setattr("qinfer.planning.drafts._CPU_GROUP_ROWS", 1000)
+
+
 class LoadedRank:
     def __init__(self, folder, backend="cpu", kernels=None, sequences=3, **options):
         if backend == "cpu" and (reason := why_no_cpu_backend()):

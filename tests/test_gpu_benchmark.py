@@ -65,7 +65,8 @@ def test_it_runs_from_end_to_end_at_toy_sizes(tmp_path, monkeypatch, as_command)
         "experts sent to the card": {"bandwidth", "the copy alone", "the CPU", "resident experts"},
         **{f"{kind} sampling": {"bandwidth", "PyTorch"} for kind in ("greedy", "top-p")},
         **{f"{k} {work}": {"bandwidth", "PyTorch"} for k in ("int4", "nf4") for work in ("decoding step", "prefill")},
-        "nf4 token, end to end": {"bandwidth"},
+        "nf4 step with a draft": {"bandwidth", "our step of one token"},
+        "nf4 token, end to end": {"bandwidth", *["ours without overlap"] * torch.cuda.is_available()},
     }
     if importlib.util.find_spec("matplotlib"):
         assert (tmp_path / "card.png").read_bytes().startswith(b"\x89PNG")

@@ -10,6 +10,8 @@ from qkernels import PAGE_TOKENS
 from ..config.options import GIB, Options
 from ..loaders import STATE, ModelSpec, OutOfMemoryError, Pool
 from .activations import attention_copy_bytes, step_bytes
+from .draft_models import has_draft_weights
+from .drafts import longest_draft, verified_rows
 from .hardware import Machine
 from .paging import pages_for
 from .placement import Placement
@@ -20,6 +22,8 @@ from .runtime import HOST_PROCESS_BYTES, later_bytes, start_up_bytes
 CPU_CACHE_CAP_BYTES = 4 * GIB
 # Without --max-model-len, a model fits only if it has room for this much context.
 LEAST_CONTEXT = 512
+# Each token of a draft needs a recurrent state. A draft model or a head is sure of these, which serve three tokens.
+_DRAFT_STATES = 4
 
 Pages = Mapping[Pool, int]
 
@@ -78,7 +82,8 @@ class Budget:
         return self.options.max_model_len or max(self.longest_context, self.least_context)
 
     def pages_of(self, length: int) -> Pages:
-        return {pool: pages_for(length, pool) for pool in self.spec.pools}
+        for_drafts = _DRAFT_STATES if length and has_draft_weights(self.options) else 0
+        return {pool: pages_for(length, pool) + for_drafts * (pool == STATE) for pool in self.spec.pools}
 
     def rank_bytes(self, rank: int, context: int) -> RankBytes:
         plan = self.plans[rank]
@@ -141,6 +146,10 @@ class Budget:
         most = {window: self.options.max_num_seqs * pages for window, pages in least.items()}
         if lengths:
             most = {w: min(pages, sum(pages_for(min(n, longest), w) for n in lengths)) for w, pages in most.items()}
+
+        if STATE in most:
+            sequences = len(lengths) if lengths else self.options.max_num_seqs
+            most[STATE] += verified_rows(sequences, self.step_tokens, longest_draft(self.options))
 
         # Recurrent states get as many bytes as the pages do.
         page_bytes = {pool: sum(plan.page_bytes[pool] for plan in self.plans) for pool in least}

@@ -18,7 +18,9 @@ LONGEST_DRAFT = MOST_SAVING_TOKENS - 1
 _MOST_VERIFIED_ROWS = 64
 # In steps of one token: what a further row costs with 16-bit weights and with quantized ones, and what having any
 # draft costs. On a GPU that is the lost overlap, and leaving the kernels for one token.
-_CPU_COSTS, _GPU_COSTS = (0.12, 0.35, 0.03), (0.02, 0.04, 0.1)
+_CPU_COSTS, _GPU_COSTS = (0.08, 0.3, 0.03), (0.02, 0.04, 0.1)
+# The C kernels multiply this many rows by each weight that they load, so every such group costs a whole step.
+_CPU_GROUP_ROWS = 4
 # About how many times longer a byte of experts takes from RAM than from a card's memory.
 _HOST_SLOWNESS = 10
 # On a GPU, the launches of a small layer take about as long as reading this much.
@@ -65,6 +67,7 @@ class StepCost:
     active_share: float  # of the experts
     context_token: Mapping[Window, float]
     state: float
+    group_rows: float
 
     @classmethod
     def of(cls, plan: RankPlan, placement: Placement) -> Self:
@@ -76,7 +79,8 @@ class StepCost:
         context_token = {window: plan.page_bytes[window] / PAGE_TOKENS / read_bytes for window in spec.windows}
         state = plan.page_bytes.get(STATE, 0) / read_bytes
         expert_share = (_expert_share(spec) * plan.read_bytes + in_ram) / read_bytes
-        return cls(row, any_draft, expert_share, max(shares, default=1), context_token, state)
+        group_rows = math.inf if placement.on_gpu else _CPU_GROUP_ROWS
+        return cls(row, any_draft, expert_share, max(shares, default=1), context_token, state, group_rows)
 
     def per_row(self, context: int) -> float:
         cache = sum(cost * min(context, window or context) for window, cost in self.context_token.items())
@@ -85,7 +89,8 @@ class StepCost:
     def total(self, rows: int, per_row: float) -> float:
         """More rows also choose more experts, which must all be read."""
         experts = (1 - (1 - self.active_share) ** rows) / self.active_share
-        return 1 - self.row + self.expert_share * (experts - 1) + rows * per_row
+        groups = 1 + (rows - 1) // self.group_rows
+        return groups * (1 - self.row) + self.expert_share * (experts - 1) + rows * per_row
 
 
 def _expert_share(spec: ModelSpec) -> float:

@@ -33,7 +33,7 @@ class ModelRunner:
     ) -> None:
         """The last two are for a prediction head: `states` gets the final state of each of a step's tokens."""
         self._states, self._is_last_stage = states, load.plan.shard.layers[-1] is not None
-        self._load, self._spec, self.backend, self._communicator = load, load.spec, backend, communicator
+        self.load, self._spec, self.backend, self._communicator = load, load.spec, backend, communicator
         self._device, self._pools, self._is_first_stage = load.device, load.spec.pools, load.plan.shard.has_tables
         self._vocabulary_sizes = [len(vocabulary) for vocabulary in load.vocabularies]
         # If activations would overflow float16, only the matmuls' operands and attention's have that type.
@@ -77,7 +77,7 @@ class ModelRunner:
 
         # The stages form a ring, since the first has the head. If no logits are due, it starts the next step at once.
         wanted = header.logit_count
-        returned = header.tokens if self._load.has_prediction_head else wanted
+        returned = header.tokens if self.load.has_prediction_head else wanted
         if not self._is_last_stage:
             communicator.pass_batch_on(header, body)
             communicator.send_hidden(result)
@@ -109,8 +109,8 @@ class ModelRunner:
         tokens = header.tokens
         if not self._is_first_stage:
             return self._communicator.receive_hidden(tokens, self._spec.hidden_size)
-        if self._load.offloads_embedding:
-            token_ids = body[:tokens] if self._load.plan.offload.embedding_bytes else batch.token_ids
+        if self.load.offloads_embedding:
+            token_ids = body[:tokens] if self.load.plan.offload.embedding_bytes else batch.token_ids
             return self._communicator.all_reduce(self._model.tables.embed(token_ids))
         return None
 
@@ -120,7 +120,7 @@ class ModelRunner:
             hidden = self._communicator.all_reduce(self._model.tables.embed(batch.token_ids))
         hidden, layer_inputs = self._model.tables.split(hidden) if self._is_first_stage else (hidden, None)
         update = self._model.run_layers(hidden, batch, layer_inputs)
-        if not self._is_last_stage or (self._load.has_prediction_head and not self._is_first_stage):
+        if not self._is_last_stage or (self.load.has_prediction_head and not self._is_first_stage):
             return hidden.add_(update)
         rows = batch.logit_rows[:logit_count]
         wanted = hidden.index_select(0, rows).add_(update.index_select(0, rows))
@@ -143,7 +143,7 @@ class ModelRunner:
             sizes = sizes[: bisect.bisect_left(sizes, decoded_rows) + 1]
         hidden = result = torch.empty(max(sizes, default=0), self._spec.embedded_width, device=self._device)
         if self._is_first_stage and self._is_last_stage:
-            result = hidden.new_empty(len(hidden), len(self._load.plan.shard.vocabulary), dtype=self._activation_dtype)
+            result = hidden.new_empty(len(hidden), len(self.load.plan.shard.vocabulary), dtype=self._activation_dtype)
         return GraphRunner(sizes, self._pools, self.backend, self._run_stage, hidden, result)
 
     def _recordable_sizes(self) -> tuple[int, ...]:
@@ -151,6 +151,6 @@ class ModelRunner:
 
         There are none with offloaded layers, whose copies use another stream and take far longer than the launches.
         """
-        is_allowed = self._load.placement.replays and self._communicator.is_capturable
-        waits = self._model.waits_for_host or self._load.offloads_layers
+        is_allowed = self.load.placement.replays and self._communicator.is_capturable
+        waits = self._model.waits_for_host or self.load.offloads_layers
         return self.backend.replayed_sizes if is_allowed and not waits else ()

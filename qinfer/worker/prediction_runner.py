@@ -37,7 +37,7 @@ class PredictionRunner(ModelRunner):
 
     def _hidden_input(self, header: Header, batch: Batch, body: Tensor) -> Tensor:
         assert self._states is not None
-        token_ids = batch.token_ids.cpu() if self._load.offloads_embedding else batch.token_ids
+        token_ids = batch.token_ids.cpu() if self.load.offloads_embedding else batch.token_ids
         embedded = self._communicator.all_reduce(self._model.tables.embed(token_ids))
         states = self._states.index_select(0, upload(body[-header.tokens :], self._device))
         return self._model.prediction_input(embedded, states)

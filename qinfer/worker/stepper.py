@@ -124,14 +124,11 @@ class Stepper:
                 samplers += [None] * (chunk.logit_rows - 1)
                 samplers.append(job.sampler if job.is_at_end and not job.has_ended else None)
         sampled = sample(logits, samplers, self._runner.backend)
+        read = _start_reading(sampled)
         if self._overlaps and now.decodes:
-            read = _start_reading(sampled)
             self._ahead = self._launch_ahead(now, sampled)
-            tokens = read()
-        else:
-            tokens = sampled.tolist()
 
-        results, end = [], 0
+        tokens, results, end = read(), [], 0
         for chunk, job in now.chunks():
             rows = slice(end, end := end + chunk.logit_rows)
             if job.has_ended or not chunk.logit_rows:

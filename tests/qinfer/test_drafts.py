@@ -10,7 +10,8 @@ from qinfer import LLM, QinferError, SamplingParams
 from qinfer.commands.plan import plan
 from qinfer.commands.shared import given_options
 from qinfer.config.options import parse_options
-from qinfer.loaders import ModelSource
+from qinfer.loaders import STATE, ModelSource
+from qinfer.workflows.load import prepare_model
 from qinfer.workflows.plan import forecast
 from tests.models import MODELS, byte_level_tokenizer, edited_copy, prompt_ids, write_model
 from tests.newer_models import DELTA
@@ -78,11 +79,17 @@ def test_the_workers_run_a_draft_in_the_bytes_that_were_planned(tiny, tmp_path, 
         with LLM(folder, draft=own, **options) as llm:
             outputs.append(llm.generate([prompt], params, use_tqdm=False))
             planned = forecast(parse_options(folder, draft=own, **options), None, ram_gb_per_s=1).ranks
-            assert [(r.weight_bytes, r.kv_bytes) for r in llm._engine.ranks] == [
-                (r.weight_bytes, r.kv_bytes) for r in planned
-            ]
+            assert [rank.weight_bytes for rank in llm._engine.ranks] == [rank.weight_bytes for rank in planned]
             assert own == "none" or quantization == "nf4" or llm._engine.client.acceptance.drafted
     assert outputs[0] == outputs[1]
+
+
+def test_one_sequence_gets_recurrent_states_for_its_drafts(tiny):
+    def states(draft):
+        with prepare_model(parse_options(tiny("qwen3_5"), draft=draft, max_num_seqs=1)) as load_plan:
+            return load_plan.budget.size_cache([1 << 40], [100]).pages[STATE]
+
+    assert (states("none"), states("auto")) == (3, 3 + 16)
 
 
 def test_the_plan_counts_a_real_prediction_head(shared):
@@ -93,7 +100,7 @@ def test_the_plan_counts_a_real_prediction_head(shared):
     without, with_mtp = first_rank("lookup"), first_rank("mtp")
     layer, projection = 5120 * (3 * 17408 + (3 * 24 + 2 * 4) * 256), 2 * 5120 * 5120
     assert with_mtp.weight_bytes - without.weight_bytes == pytest.approx(layer + 2 * projection, rel=0.001)
-    assert with_mtp.kv_bytes - without.kv_bytes == 4096 * 2 * 4 * 256 * 2
+    assert with_mtp.kv_bytes - without.kv_bytes == 4096 * 2 * 4 * 256 * 2 + 4 * without.state_bytes
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 
 from tests.models import edited_copy, oracle, oracle_logits, prompt_ids
 from tests.prediction_heads import with_head
-from tests.steppers import drafting_stepper, ids_of, job_of, run_jobs
+from tests.steppers import cheap_rows, drafting_stepper, ids_of, job_of, run_jobs  # noqa: F401
 
 TWO_BY_TWO = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
 SLOW = {"marks": pytest.mark.slow}

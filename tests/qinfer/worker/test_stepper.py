@@ -10,7 +10,7 @@ from qinfer.worker.messages import Overflow
 from qinfer.worker.stepper import Stepper
 from tests.models import oracle, oracle_greedy, prompt_ids
 from tests.ranks import DEVICE
-from tests.steppers import KnowingDrafter, LoadedRank, ids_of, job_of, run_jobs
+from tests.steppers import KnowingDrafter, LoadedRank, cheap_rows, ids_of, job_of, run_jobs  # noqa: F401
 
 SETTINGS = [
     {"temperature": 0},
