@@ -5,6 +5,7 @@ import itertools
 import queue
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -132,7 +133,7 @@ class QueueCommunicator:
 
 
 @contextmanager
-def drafting_stepper(folder, backend="cpu", **options):
+def drafting_stepper(folder, backend="cpu", rank_device=None, **options):
     """Yield rank 0's stepper, and each draft that it makes with the tokens before it. The other ranks are threads.
 
     Drafts count as free and sure, since those of a tiny model would never pay.
@@ -141,7 +142,8 @@ def drafting_stepper(folder, backend="cpu", **options):
         pytest.skip(reason)
     options = parse_options(folder, backend=backend, dtype="float32", max_model_len=128, **options)
     with prepare_model(options) as load_plan:
-        loads = Load.for_each(load_plan.budget.placement, load_plan.budget.plans)
+        placement, plans = load_plan.budget.placement, load_plan.budget.plans
+    loads = Load.for_each(replace(placement, rank_devices=(rank_device,)) if rank_device else placement, plans)
     pages = {pool: 3 * pages_for(128, pool) + 12 for pool in loads[0].spec.pools}
     limits, made = Limits(pages, 40, 3, 128, verified_rows=24), []
     queues = {pair: queue.SimpleQueue() for pair in itertools.product(range(len(loads)), repeat=2)}

@@ -206,6 +206,13 @@ def test_models_tokens_and_metrics(server):
     assert server.metric("generation_tokens_per_second") >= 1
 
 
+def test_the_metrics_count_drafts(server):
+    complete(server, "Hi", max_tokens=30, extra_body={"allowed_token_ids": [70]})
+    drafted, accepted = map(server.metric, ("drafted_tokens_total", "accepted_draft_tokens_total"))
+    assert accepted >= 10
+    assert server.metric("draft_acceptance_ratio") == accepted / drafted
+
+
 def test_parameters_that_are_switched_off_or_harmless_are_accepted(server):
     idle = {
         "user": "me",

@@ -21,7 +21,9 @@ def test_lookup_goes_on_from_the_latest_of_the_longest_copies(tokens):
     lookup = Lookup()
     for length in range(1, len(tokens) + 1):
         text = tokens[:length]
-        copies = [(size, end) for end in range(length) for size in range(2, end + 1) if text[end - size : end] == text[-size:]]
+        copies = [
+            (size, end) for end in range(length) for size in range(2, end + 1) if text[end - size : end] == text[-size:]
+        ]
         assert bool(lookup.guess(text, 1)) == bool(copies)
         if copies:
             assert lookup.draft(text, 1) == [text[max(copies)[1]]]
@@ -38,7 +40,8 @@ def test_lookup_loses_faith_in_a_text_whose_copies_mislead():
 def test_the_rows_go_to_the_likeliest_tokens_and_experts_make_them_dear():
     assert lengths_of().choose([DOUBTFUL, SURE], 12, 100, True) == [0, 12]
     assert lengths_of().choose([DOUBTFUL], 15, 100, True) == [0]
-    assert lengths_of(expert_share=0.9).choose([SURE], 15, 100, True) < [15]
+    fair = [0.7**place for place in range(1, 16)]
+    assert [lengths_of(expert_share=share).choose([fair], 15, 100, True) for share in (0, 0.9)] == [[6], [0]]
 
 
 def test_slow_steps_end_the_drafts_for_a_while_unless_they_must_be_repeatable():

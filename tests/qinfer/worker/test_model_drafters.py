@@ -1,10 +1,15 @@
 """The drafts of small models and of prediction heads, against transformers."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from qinfer.planning.hardware import Gpu
+from qinfer.planning.placement import RankDevice
 from tests.models import edited_copy, oracle, oracle_logits, prompt_ids
 from tests.prediction_heads import with_head
+from tests.pretend_gpu import CARD, pretend_gpu
 from tests.steppers import cheap_rows, drafting_stepper, ids_of, job_of, run_jobs  # noqa: F401
 
 TWO_BY_TWO = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
@@ -82,3 +87,24 @@ def test_a_prediction_head_proposes_what_its_reference_does(tiny, tmp_path, name
         steps = two_turns(stepper, source)
     assert [draft for _, draft in made] == [head.draft(before, len(draft)) for before, draft in made]
     assert 5 < sum(step.accepted for step in steps) < sum(step.drafted for step in steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("kind", ["model", "mtp"])
+def test_drafts_keep_the_hosts_tensors_and_a_cards_apart(tiny, tmp_path, kind, backend):
+    pytest.importorskip(backend)
+    folder, head = with_head(tiny("qwen3_5"), tmp_path / "model")
+    prompt, card = prompt_ids(folder, 7), RankDevice(0, CARD, Gpu("card", 1, (8, 6)), 1)
+    draft = "mtp" if kind == "mtp" else folder
+    with (
+        mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
+        mock.patch("torch.cuda.Event"),
+        mock.patch("qinfer.worker.rank_models.warm_up"),
+        pretend_gpu(),
+        drafting_stepper(folder, backend, card, draft=draft) as (stepper, made),
+    ):
+        [answer], _ = run_jobs(stepper, [job_of(0, prompt, temperature=0, max_tokens=5)])
+    model, (before, first) = oracle(tiny("qwen3_5")), made[0]
+    assert is_greedy(model, prompt, *ids_of([answer]))
+    assert first == head.draft(before, 3) if kind == "mtp" else is_greedy(model, before, first)
