@@ -17,8 +17,8 @@ from .torch_file import read_torch_index
 _RENAMES = (
     # torch.compile, FSDP, activation checkpointing and DDP leave their wrappers in the names.
     (r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.|^module\.", ""),
-    # The text part of a model that also reads images.
-    (r"^language_model\.(model\.)?|(?<=^model\.)language_model\.", ""),
+    # The text part of a model that also reads images. Some releases of transformers repeat its prefix.
+    (r"^language_model\.(model\.)?|(?<=^model\.)(language_model\.)+", ""),
     # A model that was saved without its head.
     (r"^(?=(embed_tokens|embed_tokens_per_layer|layers|norm|per_layer_\w+)\.)", "model."),
 )

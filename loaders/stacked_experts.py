@@ -10,15 +10,16 @@ from torch import Tensor
 
 from .stored import TYPES, StoredTensor
 
-# The suffixes of the stacked tensors, with those of one expert's. FP8 has `_scale_inv`, and MXFP4 the last two.
-_SUFFIXES = {
-    "": "weight",
-    "_bias": "bias",
-    "_scale_inv": "weight_scale_inv",
-    "_blocks": "weight_blocks",
-    "_scales": "weight_scales",
-}
-_STACKED = re.compile(rf"(.*\.experts)\.(gate_up_proj|down_proj)({'|'.join(_SUFFIXES)})")
+# The suffixes of the stacked tensors, with those of one expert's. These have a row for each row of the matrix, so they
+# can be divided where the rows of gate and up alternate. The last two are MXFP4's.
+_BY_ROW = {"": "weight", "_bias": "bias", "_blocks": "weight_blocks", "_scales": "weight_scales"}
+# FP8 has the first of these, and compressed-tensors the others.
+_SUFFIXES = _BY_ROW | {suffix: f"weight{suffix}" for suffix in ("_scale_inv", "_packed", "_scale", "_zero_point")}
+# Activations stay in the compute type, and the config gives the shapes.
+_UNUSED = ("_activation_scale", "_input_scale", "_shape")
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(.*)")
+# Of a stacked tensor's axes, how many are needed at least.
+_LEAST_AXES = {"_bias": 2, "_scale_inv": 1, "_scale": 1}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,25 +44,38 @@ class AlternateRows(StoredTensor):
 def unstacked(tensors: Mapping[str, StoredTensor], alternating: bool) -> Iterator[tuple[str, StoredTensor]]:
     """Yield all tensors by name. If `alternating`, the rows of the stacked gate and up matrices take turns."""
     for name, tensor in tensors.items():
-        match = _STACKED.fullmatch(name)
-        if not (match and len(tensor.shape) > (1 if match[3] == "_bias" else 2) and tensor.expect(TYPES).nbytes):
+        if not (match := _STACKED.fullmatch(name)):
             yield name, tensor
-            continue
-        prefix, module, suffix = match[1], match[2], _SUFFIXES[match[3]]
-        first = _first_expert(tensor, suffix == "weight" and _are_transposed(tensors, prefix))
-        splits = alternating and module == "gate_up_proj" and not first.shape[0] % 2
-        for expert in range(tensor.shape[0]):
-            own = replace(first, first_byte=first.first_byte + expert * first.nbytes)
-            halves = (("gate_proj", AlternateRows.of(own, 0)), ("up_proj", AlternateRows.of(own, 1))) if splits else ()
-            for own_module, view in halves or [(module, own)]:
-                own_name = f"{prefix}.{expert}.{own_module}.{suffix}"
-                # A bias is written under its own name by `convert`. Errors should name the stored tensor of others.
-                yield own_name, replace(view, name=own_name) if suffix == "bias" else view
+        elif match[3] in (_BY_ROW if alternating else _SUFFIXES):
+            yield from _each_expert(tensors, match[1], match[2], match[3], alternating)
+        elif match[3] not in _UNUSED:
+            raise tensor.error(
+                "holds experts in a layout that qinfer does not read",
+                "Use the model's original checkpoint, with --quant if it is in 16 bits.",
+            )
+
+
+def _each_expert(
+    tensors: Mapping[str, StoredTensor], prefix: str, module: str, suffix: str, alternating: bool
+) -> Iterator[tuple[str, StoredTensor]]:
+    tensor = tensors[name := f"{prefix}.{module}{suffix}"]
+    if len(tensor.shape) < _LEAST_AXES.get(suffix, 3) or not tensor.expect(TYPES).nbytes:
+        yield name, tensor
+        return
+    # The scales of a transposed matrix are transposed with it.
+    first = _first_expert(tensor, len(tensor.shape) == 3 and _are_transposed(tensors, prefix))
+    splits = alternating and module == "gate_up_proj" and not first.shape[0] % 2
+    for expert in range(tensor.shape[0]):
+        own = replace(first, first_byte=first.first_byte + expert * first.nbytes)
+        halves = (("gate_proj", AlternateRows.of(own, 0)), ("up_proj", AlternateRows.of(own, 1))) if splits else ()
+        for own_module, view in halves or [(module, own)]:
+            own_name = f"{prefix}.{expert}.{own_module}.{_SUFFIXES[suffix]}"
+            # A bias is written under its own name by `convert`. Errors should name the stored tensor of others.
+            yield own_name, replace(view, name=own_name) if suffix == "_bias" else view
 
 
 def _first_expert(tensor: StoredTensor, transposed: bool) -> StoredTensor:
-    _, rows, *rest = tensor.shape
-    shape = (rows, math.prod(rest)) if rest else (rows,)
+    shape = (tensor.shape[1], math.prod(tensor.shape[2:])) if len(tensor.shape) > 2 else tensor.shape[1:]
     return replace(tensor, shape=shape[::-1] if transposed else shape, transposed=transposed)
 
 

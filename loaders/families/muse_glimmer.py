@@ -43,6 +43,8 @@ MUSE_GLIMMER = Family(
     norm_offset=1.0,
     plain_norms=frozenset({"final_norm"}),
     norms_embedding=True,
+    # A norm after each block leaves its results free to grow, as they do in Gemma.
+    outgrows_float16=True,
     linears={**LINEARS, "self_attn.gate_proj": ("out_gate",)},
     norms=GEMMA2.norms,
     why_no_export="other tools do not open its text part alone",
