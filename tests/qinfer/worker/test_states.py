@@ -1,5 +1,8 @@
 """The scheduler with recurrent states. Here a state is simply the tokens that it has seen."""
 
+import random
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -58,6 +61,29 @@ def test_every_chunk_starts_from_its_own_state_and_no_slot_is_lost(waves, length
     assert states.keys() <= set(range(slots))
     scheduler._states.begin_step()
     assert (scheduler._states.slots.free, scheduler.occupancy.held_pages) == (slots, 0)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_aborts_and_prompt_logprobs_leave_the_other_sequences_their_states(seed):
+    """Prompts arrive at any step and share their beginnings. The pages hold only two of them."""
+    draw, live, states = random.Random(seed), [], {}
+    scheduler = Scheduler(Limits({None: 20, STATE: draw.randint(3, 9)}, draw.choice([24, 200]), 4), [])
+    for number in range(300):
+        if len(live) < 5 and draw.random() < 0.3:
+            prompt = [0] * draw.choice([0, 90]) + [draw.randint(1, 2)] * draw.randint(1, 50)
+            live.append(Sequence(number, prompt, wants_all_logits=draw.random() < 0.3))
+            scheduler.add(live[-1])
+        step = run_step(scheduler, states)
+        assert step or not live
+        for sequence in (each for each, _ in step if each.cached == len(each.tokens)):
+            sequence.tokens.append(3)
+        for sequence in [each for each in live if len(each.tokens) > 160 or draw.random() < 0.03]:
+            scheduler.remove(sequence)
+            live.remove(sequence)
+    for sequence in live:
+        scheduler.remove(sequence)
+    scheduler._states.begin_step()
+    assert (scheduler._states.slots.free, scheduler.occupancy.held_pages) == (scheduler._states.slots.size, 0)
 
 
 def test_the_next_turn_of_a_chat_computes_little_again_even_with_the_fewest_slots():
