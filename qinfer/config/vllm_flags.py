@@ -12,6 +12,7 @@ SWITCHES = (
     "enable_chunked_prefill",
     "enable_log_requests",
     "enable_prefix_caching",
+    "language_model_only",
     "use_tqdm_on_load",
     "worker_use_ray",
 )
@@ -19,6 +20,8 @@ WITH_VALUES = (
     "block_size",
     "compilation_config",
     "distributed_executor_backend",
+    "limit_mm_per_prompt",
+    "mamba_cache_mode",
     "max_context_len_to_capture",
     "max_cpu_loras",
     "max_log_len",
@@ -37,7 +40,7 @@ ANY = (...,)
 
 LACKING_IN_LLM: OffValues = {
     **dict.fromkeys((*SWITCHES, *WITH_VALUES), ANY),
-    **dict.fromkeys(("allowed_local_media_path", "allowed_media_domains", "limit_mm_per_prompt"), ANY),
+    **dict.fromkeys(("allowed_local_media_path", "allowed_media_domains"), ANY),
     **dict.fromkeys(("mm_processor_kwargs", "offload_num_in_group", "offload_prefetch_step"), ANY),
     **dict.fromkeys(("enable_lora", "skip_tokenizer_init", "enable_sleep_mode", "enable_expert_parallel"), (False,)),
     **dict.fromkeys(("enable_return_routed_experts", "return_sampling_mask", "enable_extensible_kv_cache"), (False,)),

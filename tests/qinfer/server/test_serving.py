@@ -27,10 +27,11 @@ def test_aphrodites_line_works_and_sigterm_drains(tiny, tmp_path):
         "fp8_e5m2 --max-model-len 12000 --tensor-parallel-size 3 --gpu-memory-utilization 0.97 --enforce-eager "
         "--launch-kobold-api --port 3000 --trust-remote-code --disable-log-stats --api-keys KEY --block-size 8 "
         f"--max-paddings 512 --swap-space 10 --chat-template {tmp_path / 'template'} --served-model-name dolf "
-        "--max-context-len-to-capture 512 --max-num-batched-tokens 24000 --max-num-seqs 46 --quantization gptq"
+        "--max-context-len-to-capture 512 --max-num-batched-tokens 24000 --max-num-seqs 46 --quantization gptq "
+        "--language-model-only --limit-mm-per-prompt image=0 --mamba-cache-mode align"
     )
     with serving(*line.split(), key="KEY") as server:
-        for flag in ("--trust-remote-code", "--block-size", "--swap-space"):
+        for flag in ("--trust-remote-code", "--block-size", "--swap-space", "--language-model-only"):
             assert server.notices.count(flag) == 1
         assert server.ask("/api/v1/model")[1] == {"result": "dolf"}
         assert server.ask("/v1/models", headers={})[0] == 401
