@@ -30,7 +30,7 @@ def assert_runs_like(folder, original):
     assert relative_error(logits_of(folder, prompt, 3, "torch", decoded=1), expected) < 1e-4
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize(
     ("name", "format_name", "left_alone"),
     [
@@ -102,7 +102,7 @@ def test_experts_in_another_layout_are_refused_by_name(tiny, tmp_path, suffix):
 
 
 def test_the_prefix_of_the_text_part_may_be_repeated(tiny, tmp_path):
-    """transformers 5.4 and 5.5 saved Qwen3.5 with these names."""
+    """Some releases of transformers 5 saved Qwen3.5 with these names."""
 
     def repeat(tensors):
         for name in [name for name in tensors if name.startswith("model.language_model.")]:

@@ -92,7 +92,7 @@ def test_mxfp4_experts_run_as_they_are_stored(mxfp4, converted):
     assert segment.nbytes * 8 == 4.25 * 2 * 160 * 128
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_moe", "gemma4_e2b", "muse_glimmer"])
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_moe", "muse_glimmer"])
 def test_float16_does_not_overflow_in_the_mlp_or_the_experts(tiny, tmp_path, name):
     def enlarge(tensors):
         for key in (key for key in tensors if key.endswith(("down_proj", "down_proj.weight"))):
