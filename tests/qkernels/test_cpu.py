@@ -55,14 +55,15 @@ def test_any_shape_is_multiplied_and_read_back(library, three_threads, kind, row
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int4", "int8"])
-def test_the_largest_integer_products_do_not_overflow_and_a_nan_is_not_lost(library, kind):
+@pytest.mark.parametrize("copies", [1, 3], ids=["in registers", "in a tile"])
+def test_the_largest_integer_products_do_not_overflow_and_a_nan_is_not_lost(library, kind, copies):
     weight, _ = random_weight(kind, 16, 64, 64)
-    weight.codes.fill_(255)
+    weight.codes[:8], weight.codes[8:] = 255, 0
     matrix = CpuBackend(library).allocate(WeightLayout(kind, 16, 64, torch.float16, weight.groups), CPU)
     matrix.write_rows(slice(0, 16), weight)
     x = torch.tensor([[3e30], [-1], [0], [1], [1]]).tile(1, 64).bfloat16()
     x[3, 5], x[4, 60] = torch.nan, torch.inf
-    result = matrix.multiply(x, wide=True)
+    result = matrix.multiply(x.tile(copies, 1), wide=True)[:5]
     torch.testing.assert_close(
         result[:3] / x[:3, :1].abs().clamp(min=1), x[:3].float().sign() @ weight.decode().T, atol=1e-3, rtol=1e-3
     )

@@ -12,7 +12,6 @@
 #define VARIANT(name) name##_avx2
 #define LANES 8
 #define FLOAT_TOKENS 5
-#define INTEGER_TOKENS 5
 #define GRID_TOKENS 4
 #include "vectors.h"
 
@@ -78,6 +77,11 @@ INLINE Sums add_unit(Sums sums, shorts unit, const void *x, bool is_wide) {
 INLINE ints total_of_units(Sums sums, bool is_wide) {
     return is_wide ? sums.rows : (ints)_mm256_madd_epi16((__m256i)sums.rows, _mm256_set1_epi16(1));
 }
+
+// With no instruction that both multiplies and adds, multiplies are what widened.h should save.
+#define SAVES_MULTIPLIES
+INLINE ints multiply_units(shorts a, shorts b) { return (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE void keep_in_register(ints *values) { __asm__("" : "+x"(*values)); }
 
 #include "kernels.h"
 

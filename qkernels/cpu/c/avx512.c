@@ -14,7 +14,6 @@
 #define VARIANT(name) name##_avx512
 #define LANES 16
 #define FLOAT_TOKENS 12
-#define INTEGER_TOKENS 10
 #define GRID_TOKENS 6
 #include "vectors.h"
 

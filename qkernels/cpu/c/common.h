@@ -26,9 +26,8 @@ typedef int64_t count;
 // The weights of a grid that share a scale.
 #define GRID_GROUP 32
 
-// The types of elements and weights, in the order of `library.py`. PACKED is integers of any width, and WIDENED is a
-// tile of integers decoded to int16.
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, FP8, FP8_E5M2, NF4, INT4, INT8, PACKED, WIDENED } Type;
+// The types of elements and weights, in the order of `library.py`. PACKED is integers of any width.
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, FP8, FP8_E5M2, NF4, INT4, INT8, PACKED } Type;
 
 // A contiguous tensor. A missing one has no data.
 typedef struct {
@@ -37,7 +36,7 @@ typedef struct {
 } Array;
 
 INLINE count bits_of(Type type) {
-    return type == FLOAT32 ? 32 : type == NF4 || type == INT4 ? 4 : type <= BFLOAT16 || type == WIDENED ? 16 : 8;
+    return type == FLOAT32 ? 32 : type == NF4 || type == INT4 ? 4 : type <= BFLOAT16 ? 16 : 8;
 }
 
 INLINE char *element(Array array, count index) { return array.data + index * (bits_of(array.type) / 8); }

@@ -182,8 +182,7 @@ COMPILED_ONCE void multiply_block_tile_rows(const Product *p, const Panel *panel
             }
         }
     }
-    for (count i = 0; i < panel_count; i++)
-        write_totals(p, &panels[i], totals[i], first_token, tokens);
+    write_tile_totals(p, panels, panel_count, totals, first_token, tokens);
 }
 
 // For few tokens, and whole panels.

@@ -6,7 +6,6 @@
 #define VARIANT(name) name##_neon
 #define LANES 4
 #define FLOAT_TOKENS 10
-#define INTEGER_TOKENS 5
 #define GRID_TOKENS 4
 #include "vectors.h"
 

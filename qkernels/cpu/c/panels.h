@@ -26,7 +26,7 @@ typedef struct {
     count first_row, height;
 } Panel;
 
-INLINE count unit_bytes(Type type) { return type == FLOAT32 || type == WIDENED ? 8 : 4; }
+INLINE count unit_bytes(Type type) { return type == FLOAT32 ? 8 : 4; }
 INLINE count panel_of_row(const Matrix *m, count row) { return (row + in_whole_vectors(m->rows) - m->rows) / LANES; }
 
 INLINE const char *element_if_any(Array array, count index) { return array.data ? element(array, index) : NULL; }
@@ -114,7 +114,7 @@ INLINE void decode_integers(Type type, const Table *table, const char *codes, co
         low = look_up_bytes(table->low, low);
     }
     UNROLLED for (int half = 0; half < 2; half++)
-        halves[half] = type == WIDENED ? (shorts)load(unit + half * sizeof(floats)) : join_bytes(low, high, half);
+        halves[half] = join_bytes(low, high, half);
 }
 
 // One column of integers or NF4 as floats, unscaled.
@@ -169,20 +169,4 @@ static void decode_exactly(const Matrix *m, const Panel *panel, count first, cou
     case BFLOAT16: decode_exactly_as(BFLOAT16, m, panel, first, stop, tile); break;
     default: decode_exactly_as(FLOAT32, m, panel, first, stop, tile);
     }
-}
-
-// These columns as a whole panel of int16, unscaled.
-static void widen(const Matrix *m, const Panel *panel, count first, count stop, floats *restrict tile) {
-    const Type type = m->codes.type;
-    for (count column = first; column < stop; column += 8)
-        UNROLLED for (int four = 0; four < 2; four++, tile += 2) {
-            shorts halves[2];
-            if (type == NF4)
-                decode_integers(NF4, table_of(m), codes_at(NF4, panel, column), panel->height, four, halves);
-            else if (type == INT4)
-                decode_integers(INT4, NULL, codes_at(INT4, panel, column), panel->height, four, halves);
-            else
-                decode_integers(INT8, NULL, codes_at(INT8, panel, column), panel->height, four, halves);
-            tile[0] = (floats)halves[0], tile[1] = (floats)halves[1];
-        }
 }

@@ -9,7 +9,6 @@
 #define VARIANT(name) name##_plain
 #define LANES 4
 #define FLOAT_TOKENS 5
-#define INTEGER_TOKENS 5
 #define GRID_TOKENS 2
 #include "vectors.h"
 
@@ -73,7 +72,7 @@ INLINE Sums add_unit(Sums sums, shorts unit, const void *x, bool is_wide) {
     const int16_t *two = x;
     const int8_t *four = x;
     if (is_wide)
-        return (Sums){sums.rows + ((ints)unit & 0xFFFF) * two[0] + ((ints)unit >> 16) * two[1]};
+        return (Sums){sums.rows + ((ints)unit << 16 >> 16) * two[0] + ((ints)unit >> 16) * two[1]};
     const shorts even = (shorts)((words){0} + ((uint16_t)four[0] | (uint32_t)four[2] << 16));
     const shorts odd = (shorts)((words){0} + ((uint16_t)four[1] | (uint32_t)four[3] << 16));
     return (Sums){(ints)((shorts)sums.rows + (unit & 0xFF) * even + (unit >> 8) * odd)};

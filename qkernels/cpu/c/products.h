@@ -80,3 +80,12 @@ COMPILED_ONCE void write_totals(const Product *p, const Panel *panel, const floa
         for (count t = 0; t < tokens; t++)
             write_floats(result, place + t * rows, (const float *)&totals[t], panel->height);
 }
+
+// A few tokens at a time, so that a line of the result is filled while it is in the cache. Wide rows of the result
+// all compete for the same sets.
+INLINE void write_tile_totals(const Product *p, const Panel *panels, count panel_count, floats totals[][TILE_TOKENS],
+                              count first_token, count tokens) {
+    for (count t = 0; t < tokens; t += 6)
+        for (count i = 0; i < panel_count; i++)
+            write_totals(p, &panels[i], totals[i] + t, first_token + t, MIN(6, tokens - t));
+}

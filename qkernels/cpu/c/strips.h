@@ -3,10 +3,7 @@
 // There are two kinds of arithmetic. Float32 is exact. With 16-bit activations, integers, NF4 and FP4 take a shortcut:
 // x is rounded to 15 bits, with a scale for each block of columns, and the dot products are of int16.
 
-// In a token's room, its int16 are followed by one of these for each block.
-typedef struct {
-    float scale, negated_sum;
-} Block;
+#include "widened.h"
 
 static void prepare_strip_token(const Product *p, count token) {
     const Matrix *m = &p->given.matrix;
@@ -27,7 +24,8 @@ static void prepare_strip_token(const Product *p, count token) {
             store_narrow(room + 2 * (column + i), rounded, 16);
             sums += rounded;
         }
-        *blocks++ = (Block){largest / (LARGEST_INTEGER * unit), -sum_of(to_floats(sums))};
+        const int32_t correction = correction_of_inputs(room + 2 * column, p->block);
+        *blocks++ = (Block){largest / (LARGEST_INTEGER * unit), -sum_of(to_floats(sums)), correction};
     }
 }
 
@@ -82,7 +80,7 @@ INLINE void add_32_columns(Type type, int panels, int tokens, const Table *table
         const int four = step / panels, panel = step % panels;
         const char *codes = s->codes + panel * s->second_codes;
         shorts halves[2];
-        if (type != WIDENED && four == 0)
+        if (four == 0)
             prefetch(codes, 4 * LANES * bits_of(type));
         decode_integers(type, table, codes + four / 2 * LANES * bits_of(type), LANES, four % 2, halves);
         UNROLLED for (int t = 0; t < tokens; t++) {
@@ -97,14 +95,14 @@ INLINE void add_integer_products(Type type, int panels, int tokens, const Produc
     const Matrix *m = &p->given.matrix;
     const count block = p->block, x_stride = p->x_stride;
     const Table *table = table_of(m);
-    const bool has_zeros = type == WIDENED ? m->zeros.data != NULL : type != NF4;
+    const bool has_zeros = type != NF4;
     const char *blocks = s.x + 2 * m->columns + (block == 64 ? s.first / 64 : s.first / 32) * sizeof(Block);
     count group = s.first ? group_of(m, s.first) : 0, group_stop = (group + 1) * m->group_size - m->group_offset;
-    floats totals[INTEGER_TOKENS];
+    floats totals[4];
     UNROLLED for (int i = 0; i < panels * tokens; i++)
         totals[i] = s.totals[i];
     for (count start = s.first; start < s.stop; start += block, blocks += sizeof(Block)) {
-        Dots dots[INTEGER_TOKENS];
+        Dots dots[4];
         UNROLLED for (int i = 0; i < panels * tokens; i++)
             dots[i] = (Dots){0};
         add_32_columns(type, panels, tokens, table, dots, &s, s.x + 2 * start, x_stride);
@@ -136,13 +134,13 @@ INLINE void add_products_as(Type type, int panels, int tokens, const Product *p,
 
 // Each number of tokens that the registers hold at once is code of its own, so there are few.
 INLINE void add_in_registers(Type type, count tokens, const Product *p, Strip s) {
-    const int most = type == FLOAT32 ? FLOAT_TOKENS : type == WIDENED ? INTEGER_TOKENS : 4;
+    const int most = type == FLOAT32 ? FLOAT_TOKENS : 4;
     for (count taken; tokens; tokens -= taken, s.x += taken * p->x_stride, s.totals += taken)
         if (tokens >= most)
             add_products_as(type, 1, taken = most, p, s);
         else if (tokens >= 2)
             add_products_as(type, 1, taken = 2, p, s);
-        else if (type != WIDENED && s.second_codes)
+        else if (s.second_codes)
             add_products_as(type, 2, taken = 1, p, s);
         else
             add_products_as(type, 1, taken = 1, p, s);
@@ -155,7 +153,6 @@ COMPILED_ONCE void add_products(Type type, count tokens, const Product *p, Strip
     case NF4: add_in_registers(NF4, tokens, p, s); break;
     case INT4: add_in_registers(INT4, tokens, p, s); break;
     case INT8: add_in_registers(INT8, tokens, p, s); break;
-    case WIDENED: add_in_registers(WIDENED, tokens, p, s); break;
     default: add_in_registers(FLOAT32, tokens, p, s);
     }
 }
@@ -165,7 +162,7 @@ COMPILED_ONCE void add_products(Type type, count tokens, const Product *p, Strip
 COMPILED_ONCE void multiply_strip_tile_rows(const Product *p, const Panel *panels, count panel_count, count first_token,
                                             count tokens) {
     const Matrix *m = &p->given.matrix;
-    const count at_once = p->block ? INTEGER_TOKENS : FLOAT_TOKENS;
+    const count at_once = p->block ? GRID_TOKENS : FLOAT_TOKENS;
     floats tile[TILE_PANELS][TILE_COLUMNS], totals[TILE_PANELS][TILE_TOKENS];
     for (count i = 0; i < panel_count; i++)
         memset(totals[i], 0, tokens * sizeof(floats));
@@ -173,21 +170,25 @@ COMPILED_ONCE void multiply_strip_tile_rows(const Product *p, const Panel *panel
         count stop = MIN(first + TILE_COLUMNS, m->columns);
         for (count i = 0; i < panel_count; i++)
             if (p->block)
-                widen(m, &panels[i], first, stop, tile[i]);
+                widen(p, &panels[i], first, stop, tile[i]);
             else
                 decode_exactly(m, &panels[i], first, stop, tile[i]);
         NextTile next = next_tile(m, panels, panel_count, stop, CEIL_DIV(tokens, at_once));
         for (count t = 0; t < tokens; t += at_once) {
             fetch_share(&next);
-            for (count i = 0; i < panel_count; i++) {
-                const char *x = p->given.room.data + (first_token + t) * p->x_stride;
-                Strip strip = {&panels[i], (const char *)tile[i], first, stop, x, &totals[i][t], 0};
-                add_products(p->block ? WIDENED : FLOAT32, MIN(at_once, tokens - t), p, strip);
+            const char *x = p->given.room.data + (first_token + t) * p->x_stride;
+            const count taken = MIN(at_once, tokens - t);
+            for (count i = 0; i < panel_count; i += p->block ? 2 : 1) {
+                // An odd panel is its own partner.
+                const count j = MIN(i + 1, panel_count - 1);
+                if (p->block)
+                    add_widened(taken, p, &(Pair){{tile[i], tile[j]}, {totals[i] + t, totals[j] + t}, first, stop, x});
+                else
+                    add_products(FLOAT32, taken, p, (Strip){NULL, (char *)tile[i], first, stop, x, totals[i] + t, 0});
             }
         }
     }
-    for (count i = 0; i < panel_count; i++)
-        write_totals(p, &panels[i], totals[i], first_token, tokens);
+    write_tile_totals(p, panels, panel_count, totals, first_token, tokens);
 }
 
 // For few tokens, and whole panels.
