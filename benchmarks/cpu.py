@@ -5,11 +5,8 @@ All contenders are loaded at once and take turns, since a shared machine's speed
 
 import itertools
 import statistics
-import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
@@ -20,12 +17,11 @@ from qkernels import GRID_KINDS, WeightKind, WeightLayout, load_backend
 from qkernels.codecs import BlockKind
 from qkernels.samples import least_seconds, packed, random_weight, usual_layout
 
-from .contenders import Contender, Loaded, Qinfer, Transformers, describe_machine, in_fresh_process
+from .contenders import Contender, Qinfer, Transformers, describe_machine
 from .llama_cpp_peer import LlamaCpp, as_gguf, describe_llama_cpp
-from .loading import measure as measure_loading
 from .models import as_gptq, model_folder
+from .turns import Workload, print_pairs
 
-_DECODED_TOKENS = 32
 # The type of llama.cpp that is nearest in size to each width.
 _NEAREST_PEERS = {
     "int2": "Q2_K",
@@ -39,18 +35,6 @@ _NEAREST_PEERS = {
 # Far more than a processor's caches hold.
 _STREAMED_BYTES = 512 << 20
 _CPU = torch.device("cpu")
-
-
-@dataclass(frozen=True, slots=True)
-class _Workload:
-    prefill_tokens: int
-    contexts: tuple[int, ...]
-    rounds: int
-    files: tuple[str, ...]
-
-    @property
-    def longest(self) -> int:
-        return max(self.prefill_tokens, *self.contexts)
 
 
 def print_matmuls(rounds: int) -> None:
@@ -80,82 +64,47 @@ def _matmuls(layout: WeightLayout, copies: int, passes: int) -> Callable[[], flo
     return lambda: layout.nbytes * len(matrices) / least_seconds(step, _CPU)
 
 
-def _speeds(loaded: dict[str, Loaded], slow: str, work: _Workload) -> dict[str, list[float]]:
-    """Tokens a second: in prefill, and in decode at each context. The slow contender only decodes a little."""
-    speeds, firsts = defaultdict[tuple[str, int], list[float]](list), itertools.count(1)
-    for column, context in enumerate([work.prefill_tokens, *work.contexts]):
-        for _, (label, own) in itertools.product(range(work.rounds if column else min(work.rounds, 3)), loaded.items()):
-            if label == slow and column != 1:
-                continue
-            # A new first token defeats the prefix cache.
-            prompt, began = [0 if column else next(firsts), *range(context - 1)], time.perf_counter()
-            times = (
-                own.generate(prompt[:8], 3)
-                if label == slow
-                else own.generate(prompt, 1 + _DECODED_TOKENS * bool(column))
-            )
-            speeds[label, column].append(
-                (len(times) - 1) / (times[-1] - times[0]) if column else context / (times[0] - began)
-            )
-    columns = range(1 + len(work.contexts))
-    return {label: [statistics.median(speeds[label, column] or [0]) for column in columns] for label in loaded}
-
-
-def _print_pairs(pairs: list[tuple[Contender, Contender]], folder: Path, work: _Workload) -> None:
+def _compare(pairs: list[tuple[Contender, Contender]], folder: Path, work: Workload) -> None:
     with ExitStack() as stack:
-        loaded = {}
-        for each in dict.fromkeys(itertools.chain.from_iterable(pairs)):
-            each.import_libraries()
-            is_gptq = isinstance(each, Qinfer) and each.quant == "gptq"
-            own_folder = stack.enter_context(as_gptq(folder)) if is_gptq else folder
-            loaded[each.label] = stack.enter_context(each.load(own_folder, work.longest + 2 * _DECODED_TOKENS))
-            loaded[each.label].generate([1, 2], 2)
-        speeds = _speeds(loaded, Transformers(nf4=True).label, work)
-
-    sizes = {label: sum(own.weight_bytes) for label, own in loaded.items()}
-    decodes = [f"Decode at {context}" for context in work.contexts]
-    _print_header("Tokens/s", "MB", "Prefill", *decodes)
-    for label, own in speeds.items():
-        print(f"| {label} | {sizes[label] / 1e6:.0f} | {' | '.join(f'{each:.1f}' if each else '' for each in own)} |")
-    _print_header("Ratio", "Over", "Prefill", *decodes, f"In bytes read at {work.contexts[0]}")
-    for one, other in ((one.label, other.label) for one, other in pairs):
-        ratios = [own / peer if peer else 0 for own, peer in zip(speeds[one], speeds[other], strict=True)]
-        ratios.append(ratios[1] * sizes[one] / sizes[other])
-        print(f"| {one} | {other} | {' | '.join(f'{each:.2f}' if each else '' for each in ratios)} |", flush=True)
+        models = dict.fromkeys(itertools.chain.from_iterable(pairs), folder)
+        for each in models:
+            if isinstance(each, LlamaCpp):
+                models[each] = stack.enter_context(as_gguf(folder, each.quant))
+            elif isinstance(each, Qinfer) and each.quant == "gptq":
+                models[each] = stack.enter_context(as_gptq(folder))
+        print_pairs(pairs, models, work)
 
 
-def _print_header(*names: str) -> None:
-    print(f"\n| {' | '.join(names)} |\n" + "|---" * len(names) + "|")
+def print_formats(folder: Path, work: Workload) -> None:
+    q4, q8 = LlamaCpp("Q4_0"), LlamaCpp("Q8_0")
+    grid, nf4, integers, fp8 = (Qinfer(quant, quantize_head=True) for quant in ("int4", "nf4", "gptq", "fp8"))
+    _compare([(grid, q4), (nf4, q4), (integers, q4), (fp8, q8)], folder, work)
 
 
-def print_formats(folder: Path, work: _Workload) -> None:
-    q4, q8, bitsandbytes = LlamaCpp("Q4_0"), LlamaCpp("Q8_0"), Transformers(nf4=True)
-    nf4, integers, fp8 = (Qinfer(quant, quantize_head=True) for quant in ("nf4", "gptq", "fp8"))
-    two_ranks = Qinfer("nf4", 2, quantize_head=True)
-    _print_pairs([(nf4, q4), (integers, q4), (fp8, q8), (nf4, bitsandbytes), (two_ranks, nf4)], folder, work)
-    ours, theirs = (in_fresh_process(measure_loading, each, folder).seconds for each in (nf4, bitsandbytes))
-    print(f"\nLoading as NF4: {ours:.1f} s; {bitsandbytes.label} takes {theirs / ours:.1f} times as long.", flush=True)
+def print_nf4(folder: Path, work: Workload) -> None:
+    nf4, bitsandbytes = Qinfer("nf4", quantize_head=True), Transformers(nf4=True)
+    _compare([(nf4, bitsandbytes), (Qinfer("nf4", 2, quantize_head=True), nf4)], folder, work)
 
 
-def print_widths(folder: Path, work: _Workload) -> None:
-    _print_pairs(
+def print_widths(folder: Path, work: Workload) -> None:
+    _compare(
         [(Qinfer(quant, quantize_head=True), LlamaCpp(peer)) for quant, peer in _NEAREST_PEERS.items()], folder, work
     )
 
 
-def print_files(folder: Path, work: _Workload) -> None:
-    """Both engines load the same GGUF file. Which attention is llama.cpp's quicker depends on the machine."""
-    for quant in work.files:
-        with as_gguf(folder, quant) as file:
-            _print_pairs([(Qinfer(None), LlamaCpp(quant, flash)) for flash in (True, False)], file, work)
+def print_file(folder: Path, quant: str, work: Workload) -> None:
+    """Both engines load the same GGUF file."""
+    with as_gguf(folder, quant) as file:
+        pair = Qinfer(None), LlamaCpp(quant)
+        print_pairs([pair], dict.fromkeys(pair, file), work)
 
 
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1)
-@click.option("--only", type=click.Choice(["matmuls", "formats", "widths", "files"]), help="Measure just this part.")
+@click.option("--only", type=click.Choice(["matmuls", "formats", "nf4", "widths", "files"]), help="Only this part.")
 @click.option("--prefill", default=512, show_default=True, help="The tokens of the prompt that is timed.")
 @click.option("--context", "contexts", default=(128, 1280), multiple=True, show_default=True, help="Decode after this.")
-@click.option("--rounds", default=7, show_default=True, help="Turns for each contender; at most 3 of them in prefill.")
+@click.option("--rounds", default=7, show_default=True, help="Turns for each contender.")
 @click.option("--file", "files", default=("Q4_K_M", "MXFP4"), multiple=True, show_default=True, help="A type of GGUF.")
 def main(
     models: tuple[str, ...],
@@ -168,12 +117,15 @@ def main(
     print(describe_machine(), *[describe_llama_cpp()] if models else [], "", sep="\n")
     if only in (None, "matmuls"):
         print_matmuls(rounds)
+    work = Workload(prefill, contexts, rounds)
     for model in models:
         print(f"\n{model}", flush=True)
         with model_folder(model) as folder:
-            for part, print_part in (("formats", print_formats), ("widths", print_widths), ("files", print_files)):
+            for part, print_part in (("formats", print_formats), ("nf4", print_nf4), ("widths", print_widths)):
                 if only in (None, part):
-                    print_part(folder, _Workload(prefill, contexts, rounds, files))
+                    print_part(folder, work)
+            for quant in files if only in (None, "files") else ():
+                print_file(folder, quant, work)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import click
 import torch
 
-from . import llama_cpp_peer
 from .contenders import Qinfer, describe_machine
-from .cpu import _print_pairs, _Workload
+from .llama_cpp_peer import LlamaCpp, as_gguf, describe_llama_cpp
+from .turns import Workload, print_pairs
 
 _HIDDEN, _VOCABULARY, _CONTEXT = 1024, 16384, 4096
 _COMMON = {"hidden_size": _HIDDEN, "vocab_size": _VOCABULARY, "max_position_embeddings": _CONTEXT, "pad_token_id": 0}
@@ -116,7 +115,8 @@ def _peer_tensors(model_type: str, layers: int) -> Iterator[tuple[str, torch.Ten
         yield name, torch.empty(shape).normal_(mean, 0.02).to(torch.float32 if is_float32 else torch.float16)
 
 
-def _write_gguf(folder: Path, path: Path) -> None:
+def _write_gguf(folder: Path, path: Path, matrix_type: str) -> None:
+    assert matrix_type == "F16"
     gguf: Any = importlib.import_module("gguf")
     architecture, settings = _PEER_SETTINGS[folder.name]
     common = {"context_length": _CONTEXT, "embedding_length": _HIDDEN, "vocab_size": _VOCABULARY}
@@ -146,16 +146,16 @@ def write_model(folder: Path) -> None:
 @click.argument("model_types", nargs=-1, type=click.Choice(list(_SHAPES)))
 @click.option("--prefill", default=256, show_default=True, help="The tokens of the prompt that is timed.")
 @click.option("--context", "contexts", default=(128,), multiple=True, show_default=True, help="Decode after this.")
-@click.option("--rounds", default=7, show_default=True, help="Turns for each contender; at most 3 of them in prefill.")
+@click.option("--rounds", default=7, show_default=True, help="Turns for each contender.")
 def main(model_types: tuple[str, ...], prefill: int, contexts: tuple[int, ...], rounds: int) -> None:
-    print(describe_machine(), llama_cpp_peer.describe_llama_cpp(), sep="\n")
+    print(describe_machine(), describe_llama_cpp(), sep="\n")
     for model_type in model_types or _SHAPES:
         print(f"\n{model_type}", flush=True)
         with tempfile.TemporaryDirectory(prefix="qinfer-benchmark-") as scratch:
             write_model(folder := Path(scratch, model_type))
-            pair = Qinfer("int4", quantize_head=True), llama_cpp_peer.LlamaCpp("Q4_0")
-            with mock.patch.object(llama_cpp_peer, "_write_gguf", _write_gguf):
-                _print_pairs([pair], folder, _Workload(prefill, contexts, rounds))
+            ours, peer = Qinfer("int4", quantize_head=True), LlamaCpp("Q4_0")
+            with as_gguf(folder, peer.quant, _write_gguf) as file:
+                print_pairs([(ours, peer)], {ours: folder, peer: file}, Workload(prefill, contexts, rounds))
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import importlib
 import json
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ def describe_llama_cpp() -> str:
 
 @dataclass(frozen=True, slots=True)
 class LlamaCpp:
-    """A folder is quantized to `quant`, and a GGUF file is loaded as it is."""
+    """It loads a GGUF file of this type, such as `as_gguf` makes."""
 
     quant: str
     flash_attention: bool = True
@@ -51,14 +51,15 @@ class LlamaCpp:
         _library()
 
     @contextmanager
-    def load(self, folder: Path, context: int) -> Iterator[Loaded]:
+    def load(self, path: Path, context: int) -> Iterator[Loaded]:
         llama, cached = _library(), list[int]()
-        with nullcontext(folder) if folder.is_file() else as_gguf(folder, self.quant) as file:
-            model = llama.llama_model_load_from_file(bytes(file), llama.llama_model_default_params())
+        if not (model := llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())):
+            raise RuntimeError(f"llama.cpp cannot load {path}")
         settings = llama.llama_context_default_params()
         settings.n_ctx, settings.n_threads = context, this_machine().cores
         settings.n_threads_batch, settings.flash_attn_type = settings.n_threads, int(self.flash_attention)
         session = llama.llama_init_from_model(model, settings)
+        memory = llama.llama_get_memory(session)
         vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
 
         def feed(tokens: list[int]) -> int:
@@ -72,7 +73,10 @@ class LlamaCpp:
         def generate(prompt: list[int], tokens: int) -> list[float]:
             """Generate greedily. A repeated prompt reuses its KV cache, as with qinfer's prefix cache."""
             kept = len(prompt) - 1 if prompt == cached else 0
-            llama.llama_memory_seq_rm(llama.llama_get_memory(session), 0, kept, -1)
+            # A recurrent state cannot be wound back.
+            if not llama.llama_memory_seq_rm(memory, 0, kept, -1):
+                llama.llama_memory_clear(memory, False)
+                kept = 0
             cached[:], fed, times = prompt, prompt[kept:], []
             for _ in range(tokens):
                 fed = [feed(fed)]
@@ -87,16 +91,19 @@ class LlamaCpp:
 
 
 @contextmanager
-def as_gguf(folder: Path, quant: str) -> Iterator[Path]:
-    """Yield a file for timing only: it has no tokenizer, and its heads are not in llama.cpp's order."""
-    llama = _library()
+def as_gguf(folder: Path, quant: str, write: Callable[[Path, Path, str], None] | None = None) -> Iterator[Path]:
+    """Yield a file for timing only: it has no tokenizer, and its heads are not in llama.cpp's order.
+
+    `write` writes the folder's model to a path, with matrices of the given type. By default it must be a Llama.
+    """
+    llama, write = _library(), write or _write_llama
     with tempfile.TemporaryDirectory(prefix="qinfer-benchmark-") as scratch:
         plain, quantized = Path(scratch, "plain.gguf"), Path(scratch, f"{quant}.gguf")
         # llama.cpp's own recipe gives MXFP4 only to experts.
         if quant == "MXFP4":
-            _write_gguf(folder, quantized, quant)
+            write(folder, quantized, quant)
         else:
-            _write_gguf(folder, plain, "F16")
+            write(folder, plain, "F16")
             settings = llama.llama_model_quantize_default_params()
             settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{quant}")
             if llama.llama_model_quantize(bytes(plain), bytes(quantized), ctypes.byref(settings)):
@@ -105,7 +112,7 @@ def as_gguf(folder: Path, quant: str) -> Iterator[Path]:
         yield quantized
 
 
-def _write_gguf(folder: Path, path: Path, matrix_type: str) -> None:
+def _write_llama(folder: Path, path: Path, matrix_type: str) -> None:
     gguf: Any = importlib.import_module("gguf")
     config, writer = json.loads((folder / "config.json").read_bytes()), gguf.GGUFWriter(path, "llama")
     for setting, key in {
