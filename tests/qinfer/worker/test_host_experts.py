@@ -88,6 +88,14 @@ def test_mxfp4_experts_with_biases_run_as_they_are_stored(mxfp4, paths):  # noqa
     assert relative_error(logits, oracle_logits(oracle(plain), prompt)) < 1e-4
 
 
+@pytest.mark.sweep(4)
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "gemma4_moe", "qwen3_5_moe"])
+def test_experts_may_come_from_a_gguf_file(paths, name):
+    gguf_files = pytest.importorskip("tests.gguf_files", reason="needs the gguf package")
+    assert gguf_files.error_of(gguf_files.DATA / f"{name}.gguf", name, 2, cpu_experts="all") < 1e-4
+    assert max(paths["cpu"]) <= 4 < min(paths["card"])
+
+
 def test_an_adapter_runs_beside_experts_in_ram(tiny, tmp_path, paths):
     base, adapter, with_peft = quantized_with_adapter(tiny, tmp_path, "act-order experts")
     prompt = prompt_ids(base, 9)
