@@ -79,7 +79,9 @@ def main(
     rounds: int,
 ) -> None:
     slots, context = max(CLIENTS), 2 * (prompt_tokens + answer_tokens)
-    peer = [llama_server, "--parallel", slots, "--ctx-size", slots * context, "--threads", this_machine().cores]
+    # qinfer asks for huge pages itself. The peer gets them from malloc, so it must not map its file.
+    peer: list[object] = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", llama_server, "--load-mode", "none"]
+    peer += ["--parallel", slots, "--ctx-size", slots * context, "--threads", this_machine().cores]
     ours = [sys.executable, "-m", "qinfer", "serve", model, "--max-num-seqs", slots, "--max-model-len", context]
     print(describe_machine(), end="\n\n")
     print("| | Clients | Tokens/s | Of the best peer's | To first token, s | Between tokens, ms |\n" + "|---" * 6 + "|")
