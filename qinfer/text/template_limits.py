@@ -29,6 +29,10 @@ class _Tracer:
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         is_template = "__jinja_template__" in frame.f_globals
+        if is_template and frame.f_trace not in (None, self.on_step):
+            # The garbage collector is closing a loop that an earlier, failed template left. Its end is not this one's.
+            frame.f_trace = None
+            return None
         if self._root is None:
             if not is_template:
                 return None
@@ -73,8 +77,9 @@ def _check_length(length: int) -> None:
 @contextmanager
 def limited_rendering(messages: int, while_slow: Callable[[], None] | None) -> Iterator[None]:
     """Limit the first template that this thread renders inside the block."""
-    previous = sys.gettrace()
-    sys.settrace(_Tracer(_MOST_S + messages * _MORE_S_PER_MESSAGE, while_slow).on_call)
+    # Python 3.11 may still call a hook that has just been removed, and crashes if nothing else keeps it alive.
+    previous, hook = sys.gettrace(), _Tracer(_MOST_S + messages * _MORE_S_PER_MESSAGE, while_slow).on_call
+    sys.settrace(hook)
     try:
         yield
     except _Interruption as interruption:

@@ -1,5 +1,7 @@
+import gc
 import sys
 
+import jinja2
 import pytest
 
 from qinfer import QinferError
@@ -38,3 +40,14 @@ def test_a_template_that_never_ends_fails_and_leaves_nothing_behind(tokenizer, m
 def test_reasoning_reaches_the_template_under_each_of_its_names(tokenizer, given):
     template = "{% for m in messages %}{{ m.reasoning }}{{ m.reasoning_content }}{{ m.thinking }}{% endfor %}"
     assert tokenizer.render_chat([HI[0] | {given: "a"}], chat_template=template) == "aaa"
+
+
+def test_collecting_what_a_failed_template_left_does_not_end_the_limits():
+    failing = jinja2.Template("{% for m in [1, 2, 3] if m %}{{ loop.index / 0 }}{% endfor %}")
+    with template_limits.limited_rendering(1, None), pytest.raises(ZeroDivisionError) as failure:
+        failing.render()
+    with template_limits.limited_rendering(1, None):
+        hook = sys.gettrace()
+        del failure
+        gc.collect()
+        assert sys.gettrace() is hook
