@@ -8,12 +8,12 @@ import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Literal, NotRequired, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 import torch
 
 from .chat.conversation import Chats, Conversation
-from .chat.request import ChatRequest
+from .chat.request import ChatRequest, read_tool_choice
 from .config.declarations import ALL_OPTIONS
 from .config.options import parse_options
 from .config.validation import refuse, whole_number
@@ -97,7 +97,7 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
-        tool_choice: Literal["auto", "none", "required"] = "auto",
+        tool_choice: str | Mapping[str, Any] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **vllm_options: object,
     ) -> list[RequestOutput]:
@@ -109,12 +109,12 @@ class LLM:
         _check_call_options(vllm_options)
         listed = _as_list("messages", messages)
         chats = listed if listed and all(isinstance(each, list | tuple) for each in listed) else [listed]
-        if tool_choice not in ("auto", "none", "required"):
-            refuse("tool_choice", tool_choice, '"auto", "none" or "required"')
+        choice, allowed = read_tool_choice(tool_choice)
         opens_answer = not continue_final_message if add_generation_prompt is None else add_generation_prompt
         options: dict[str, Any] = {"tools": [_as_tool(each) for each in _as_list("tools", tools or ())]}
         options |= {"add_generation_prompt": opens_answer, "continue_final_message": continue_final_message}
-        options |= {"tool_choice": tool_choice, "variables": chat_template_kwargs or {}}
+        options |= {"tool_choice": choice, "allowed_tools": allowed, "variables": chat_template_kwargs or {}}
+        options["parallel_tool_calls"] = not (allowed and "function" in tool_choice)  # naming one asks for one call
         conversations = [self._chats.start(ChatRequest(messages=each, **options), chat_template) for each in chats]
         prompts = [(each.prompt.text(), each.prompt.tokens()) for each in conversations]
         return self._answer(prompts, sampling_params, use_tqdm, conversations)

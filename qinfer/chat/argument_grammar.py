@@ -8,7 +8,8 @@ from typing import Any
 from .formats import BareKeys, CallFormat, Tags
 from .lark import Lark, quoted
 from .request import Schema
-from .schemas import referred_to, type_of
+from .schemas import key_of, referred_to, type_of
+from .string_formats import STRING_FORMATS
 
 # The keys that have been written are the bits of one integer.
 _MOST_KEYS = 64
@@ -16,10 +17,10 @@ _DEFINITIONS = ("$defs", "definitions")
 _NOT_OBEYED = {
     "object": {"minProperties", "maxProperties", "patternProperties", "propertyNames", "dependentRequired"},
     "array": {"prefixItems", "uniqueItems", "contains", "unevaluatedItems"},
-    "string": {"format"},
     "any": {"allOf", "not", "if", "dependencies", "dependentSchemas", "unevaluatedProperties"},
 }
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$comment", *_DEFINITIONS}
+_REFERENCE = re.compile(r'"\$ref": ("#/(?:\$defs|definitions)/(?:[^"/\\]|\\.)*)')
 _ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 # Templates write JSON on one line, and an answer that does so too is found in the prefix cache at the next turn.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -68,11 +69,29 @@ class ArgumentGrammar:
         return firsts if required else f"{firsts}?"
 
     def _json(self, schema: Any) -> str:
-        schema = {key: self._root[key] for key in _DEFINITIONS if key in self._root and "$ref" in str(schema)} | (
-            {} if schema is True else dict(schema)
-        )
+        schema = {} if schema is True else self._definitions_for(schema) | dict(schema)
         leniency = {} if self._is_strict else {"lenient": True, "coerce_one_of": True}
         return self._lark.rule(f"%json {json.dumps(schema | {'x-guidance': _SPACING | leniency})}")
+
+    def _unquoted(self, kind: str, schema: Schema) -> str:
+        """A model that knows only Python's `None` would have to make up a value, if that were not allowed."""
+        if kind not in ("null", "boolean"):
+            return self._json(schema)
+        values = schema.get("enum", [None] if kind == "null" else [True, False])
+        return f"({' | '.join(quoted(spell(value)) for value in values for spell in (json.dumps, repr))})"
+
+    def _definitions_for(self, schema: Schema) -> dict[str, Any]:
+        """Return only the definitions that a part needs. Each parameter has a copy of its own."""
+        needed: dict[str, Any] = {}
+        waiting = [schema]
+        while waiting:
+            for found in _REFERENCE.findall(json.dumps(waiting.pop())):
+                _, key, step = (reference := json.loads(f'{found}"')).split("/")
+                name, target = key_of(step), referred_to(self._root, reference)
+                if target is not None and name not in needed.setdefault(key, {}):
+                    needed[key][name] = target
+                    waiting.append(target)
+        return needed
 
     def _tags(self, schema: Schema, tags: Tags) -> str:
         lark, closing = self._lark, tags.after_value + "\n"
@@ -83,7 +102,7 @@ class ArgumentGrammar:
                 if kind == "string":
                     values.append(lark.text_then(closing, self._string_form(option), tags.padding))
                 else:
-                    values.append(f"{self._json(option)} {lark.literal(tags.padding + closing)}")
+                    values.append(f"{self._unquoted(kind, option)} {lark.literal(tags.padding + closing)}")
             return f"{lark.literal(tags.before_key)} {key} ({' | '.join(values)})"
 
         padding = quoted(tags.padding) if tags.padding else ""
@@ -108,7 +127,7 @@ class ArgumentGrammar:
         if kind == "string":
             return f"{lark.literal(quote)} {lark.text_then(quote, self._string_form(schema))}"
         if kind not in ("array", "object"):
-            return self._json(schema)
+            return self._unquoted(kind, schema)
         self._refuse(schema, _NOT_OBEYED[kind] | {"enum"})
         if kind == "array":
             least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
@@ -126,6 +145,7 @@ class ArgumentGrammar:
 
     def _options(self, schema: Any) -> list[tuple[str, Schema]]:
         """Split a schema into alternatives that have one type each."""
+        self._lark.check_size()
         schema = {} if schema is True else schema
         self._refuse(schema, _NOT_OBEYED["any"] | {"oneOf"})
         if key := next((key for key in ("$ref", "anyOf", "oneOf") if key in schema), None):
@@ -144,10 +164,13 @@ class ArgumentGrammar:
         return [(kind, {**schema, "type": kind, "enum": group}) for kind, group in groups.items() if group]
 
     def _string_form(self, schema: Schema) -> str:
-        self._refuse(schema, _NOT_OBEYED["string"])
         forms = [f"/(?s:.){{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}}/"]
         if "enum" in schema:
             forms.append(f"({' | '.join(map(quoted, schema['enum']))})")
+        if (form := schema.get("format")) in STRING_FORMATS:
+            forms.append(_as_terminal(f"^{STRING_FORMATS[form]}$"))
+        else:
+            self._refuse(schema, {"format"})
         if "pattern" in schema and self._is_strict:
             forms.append(_as_terminal(schema["pattern"]))
         return " & ".join(forms)
@@ -164,12 +187,15 @@ class ArgumentGrammar:
 
 def _properties(schema: Schema) -> dict[str, Any]:
     others = schema.get("additionalProperties", True)
-    return dict.fromkeys(schema.get("required", ()), others) | dict(schema.get("properties", {}))
+    required = dict.fromkeys(schema.get("required", ()), others)
+    given = required | dict(schema.get("properties", {}))
+    return {key: each for key, each in given.items() if each is not False or key in required}
 
 
 def _as_terminal(pattern: str) -> str:
     """A schema's pattern may match anywhere, and a terminal matches the whole text."""
-    inner = pattern.removeprefix("^").removesuffix("$")
-    before, after = ("" if is_anchored else "(?s:.*)" for is_anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
+    has_end = re.sub(r"\\.", "x", pattern).endswith("$")
+    inner = (pattern[:-1] if has_end else pattern).removeprefix("^")
+    before, after = ("" if is_anchored else "(?s:.*)" for is_anchored in (pattern[:1] == "^", has_end))
     escaped = re.sub(r"\\.|[/\n]", lambda found: {"/": "\\/", "\n": "\\n"}.get(found[0], found[0]), inner)
     return f"/{before}(?:{escaped}){after}/"

@@ -30,10 +30,11 @@ class CallGrammar:
         more = "" if self.has_one_call or calls.between is None else f"({lark.literal(calls.between)} {call})*"
         rest, opening = lark.rule(f"{call} {more} {lark.literal(calls.closing)} GAP?"), lark.literal(calls.opening)
         series = f"({opening})? {rest}" if calls.may_be_bare else f"{opening} {rest}"
+        padded = f"{quoted(calls.padding)}? {series}" if calls.padding else series
         if self.must_call:
-            return lark.text(series)
+            return lark.text(padded)
         if self.text_schema is not None:
-            return lark.text(f"{series} | {self._json_text()}")
+            return lark.text(f"{padded} | {self._json_text()}")
         if calls.may_be_bare:
             return lark.text(f"{series} | /\\s*[^\\s{{](?s:.*)/")
         opener = calls.opening.split()[0]
@@ -77,7 +78,7 @@ def _arguments(lark: Lark, calls: CallFormat, tool: Tool, guides_all: bool) -> s
         # A strict tool with no schema takes no arguments.
         schema = tool.parameters or {"additionalProperties": not tool.is_strict}
         try:
-            trial = Lark({})  # a failure would leave half of its rules behind
+            trial = lark.for_trial()  # a failure would leave half of its rules behind
             ArgumentGrammar(trial, calls, schema, tool.is_strict).expression()
         # The schema may be malformed in any way.
         except (ValueError, TypeError, AttributeError, KeyError, OverflowError, RecursionError) as error:

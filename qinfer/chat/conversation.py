@@ -16,7 +16,7 @@ from ..text.tokenizer import Tokenizer
 from ..worker.messages import Token
 from .call_grammar import CallGrammar, strict_refusal
 from .events import message_of
-from .formats import markers_in
+from .formats import Channels, markers_in
 from .parser import Expected, FormatParser, Parser, Start
 from .prompt import Prompt
 from .request import ChatError, ChatRequest, Schema, Tool
@@ -74,14 +74,14 @@ class Conversation:
         needs_grammar = self._request.tool_choice == "required" or any(tool.is_strict or asked for tool in tools)
         is_constrained = bool(asked or needs_grammar)
         start, has_one_call = self._start(is_constrained), not self._request.parallel_tool_calls
-        self._expected = Expected(self._format, start, self._tools, has_one_call, is_constrained)
+        self._expected = Expected(self._format, start, self._tools, has_one_call, is_constrained, bool(asked))
         if self._response_template:
             self.parser()  # a bad one is refused now
         if needs_grammar:
             return self._prepare_for_calls(prompt, params, asked)
         if asked and start != "text":
             channels = self._format.channels
-            asked = asked._after_reasoning(channels.text_header) if channels else self._after_reasoning(asked)
+            asked = _in_text_channel(asked, channels) if channels else self._after_reasoning(asked)
             params = dataclasses.replace(params, structured_outputs=asked)
         return self._engine.prepare(prompt, params)
 
@@ -89,6 +89,8 @@ class Conversation:
         """Return a new parser, for one of the answers that were prepared."""
         if self._response_template:
             return ResponseTemplateParser(self._expected, self._response_template, self._tail)
+        if self._request.leaves_reasoning_in_text and not self._format.channels:
+            return FormatParser(dataclasses.replace(self._expected, start="text", has_format=False))
         return FormatParser(self._expected)
 
     def message_of(self, completion: Completion) -> dict[str, Any]:
@@ -162,6 +164,11 @@ class Conversation:
         except QinferError:
             _blame_a_tool(dataclasses.replace(grammar, text_schema=None), tools, prepare)
             raise
+
+
+def _in_text_channel(asked: StructuredOutputsParams, channels: Channels) -> StructuredOutputsParams:
+    """Left to itself, the model may answer under another header, such as gpt-oss's for JSON or for a preamble."""
+    return asked._after_reasoning(channels.ends[0], channels.reasoning.opening, channels.start, channels.text_header)
 
 
 def _blame_a_tool(grammar: CallGrammar, tools: Sequence[Tool], prepare: Callable[[str], object]) -> None:

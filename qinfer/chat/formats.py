@@ -48,6 +48,7 @@ class CallFormat:
     arguments: Tags | BareKeys | None = None  # None is JSON
     after_arguments: str = ""
     may_be_bare: bool = False  # an answer may be a call with no `opening`
+    may_lack_opening: bool = False  # the model often forgets it, and begins with `before_name`
     before_id: str = ""  # the model may write an id of its own after the name
     has_short_ids: bool = False  # ids in the history must be 9 letters or digits
     padding: str = "\n"  # what the template puts between the text and the calls
@@ -96,6 +97,7 @@ CALL_FORMATS = {
         after_name=">\n",
         arguments=Tags("<parameter=", ">", "</parameter>", padding="\n"),
         after_arguments="</function>",
+        may_lack_opening=True,
     ),
     "glm": CallFormat(
         signs=("<tool_call>", "<arg_key>"),

@@ -15,6 +15,9 @@ from .template import Template
 
 Json = dict[str, Any]
 
+# What is said in a turn that a template needs and the chat lacks.
+_NOTHING = "..."
+
 # This goes before a template that leaves out earlier reasoning or calls, and writes them into the content. It has to
 # be done in Jinja, because a marker that comes from a message is encoded as letters.
 _PROLOGUE = """\
@@ -32,18 +35,24 @@ _PROLOGUE = """\
 
 def adapt_history(messages: Sequence[Message], template: Template) -> list[Json]:
     check_messages(messages)
-    adapted = [{**message, "content": text_of(message.get("content"))} for message in messages]
+    adapted = [{**message, "content": text_of(message.get("content")) or ""} for message in messages]
     if any(message["role"] == "system" for message in adapted[1:]) and not template.shows_later_system_messages:
         adapted = _with_one_system_message(adapted)
     if any(message.get("tool_calls") or message["role"] == "tool" for message in adapted):
         adapted = [each for turn in _turns(adapted) for each in _adapt_calls(turn[0], turn[1:], template)]
         if not template.shows_results:
             adapted = _as_user_text(adapted, "tool", start=0)
+    if (alternating := _alternating(adapted)) != adapted:
+        adapted = alternating if template.needs_alternating_roles else adapted
+    if (adapted[0]["role"], adapted[-1]["role"]) == ("system", "tool"):
+        adapted = adapted if template.shows_system_message_before_results else _system_in_last_question(adapted)
     for message in adapted:
         if not message.get("tool_calls"):  # templates test for the key
             message.pop("tool_calls", None)
         if (reasoning := _reasoning_of(message)) and template.needs_reasoning_in_content:
             message["inline_reasoning"] = reasoning
+        elif _is_answer(message) and not message["content"] and not template.takes_empty_answers:
+            message["content"] = _NOTHING
     return adapted
 
 
@@ -67,28 +76,47 @@ def _turns(messages: list[Json]) -> Iterator[list[Json]]:
 
 def _adapt_calls(message: Json, results: list[Json], template: Template) -> list[Json]:
     if not (given := message.get("tool_calls")):
-        return [message, *results]
-    if not (isinstance(given, Sequence) and all(isinstance(call, Mapping) for call in given)):
+        # A client that drops the oldest messages may leave a result without its call.
+        turn = [message, *results]
+        has_results = turn[-1]["role"] == "tool"
+        return _as_user_text(turn, "tool", 0) if has_results and not template.shows_results_without_calls else turn
+    if not (isinstance(given, Sequence) and all(map(_is_call, given))):
         raise QinferError('tool_calls must be a list such as [{"function": {"name": "f", "arguments": "{}"}}].')
     calls = [_adapt_call(call, template) for call in given]
     # Few templates show ids, so only the order tells the model which result is whose.
-    places = {call.get("id"): place for place, call in enumerate(calls) if call.get("id")}
-    results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
+    places = {str(call["id"]): place for place, call in enumerate(calls) if call.get("id")}
+    results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
     if template.format.calls and template.format.calls.has_short_ids:
         for holder, key in (*((call, "id") for call in calls), *((result, "tool_call_id") for result in results)):
             holder[key] = _short_id(str(holder.get(key)))
 
-    message |= {"content": message["content"] or "", "tool_calls": calls}
+    message |= {"tool_calls": calls}
     if not template.type_of_arguments:
         key = _inline_format(template).arguments_key
         message["inline_calls"] = [_inline_pieces(call["function"], key) for call in calls]
-    if message["content"] and (reasoning := _reasoning_of(message)) and not template.takes_text_with_reasoned_calls:
-        message |= dict.fromkeys(REASONING_FIELDS, f"{reasoning}\n\n{message['content']}") | {"content": ""}
+    *before, message = _with_text_in_place(message, template)
     if len(calls) == 1 or template.shows_parallel_calls:
-        return [message, *results]
+        return [*before, message, *results]
     singles = [message | {"tool_calls": calls[:1]}]
     singles += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
-    return [each for pair in itertools.zip_longest(singles, results) for each in pair if each]
+    return before + [each for pair in itertools.zip_longest(singles, results) for each in pair if each]
+
+
+def _is_call(call: object) -> bool:
+    return isinstance(call, Mapping) and isinstance(call.get("function", call), Mapping)
+
+
+def _with_text_in_place(message: Json, template: Template) -> list[Json]:
+    """Move the text of a message with calls to where the template shows it."""
+    if not (text := message["content"]):
+        return [message]
+    place, reasoning = template.place_of_text_beside_calls, _reasoning_of(message)
+    if place == "message":
+        return [{"role": "assistant", "content": text}, message | {"content": ""}]
+    if place == "reasoning" or (reasoning and not template.takes_text_with_reasoned_calls):
+        thought = f"{reasoning}\n\n{text}" if reasoning else text
+        return [message | dict.fromkeys(REASONING_FIELDS, thought) | {"content": ""}]
+    return [message]
 
 
 def _adapt_call(call: Mapping[str, Any], template: Template) -> Json:
@@ -153,5 +181,34 @@ def _as_user_text(messages: list[Json], role: str, start: int) -> list[Json]:
     return result
 
 
+def _alternating(messages: list[Json]) -> list[Json]:
+    """Make the user and the assistant take turns. Calls and their results are a part of the assistant's turn."""
+    result: list[Json] = []
+    is_asked = False
+    for role, group in itertools.groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        if role in ("user", "assistant"):
+            # An agent's user may speak again right after a result, and a role-play opens with the assistant.
+            if is_asked == (role == "user"):
+                result.append({"role": "assistant" if is_asked else "user", "content": _NOTHING})
+            if len(run) > 1:
+                calls = [call for message in run for call in message.get("tool_calls") or ()]
+                run = [run[-1] | {"content": _joined([each for each in run if each["content"]]), "tool_calls": calls}]
+            is_asked = not (_is_answer(run[0]) or "inline_calls" in run[0])
+        result += run
+    return result
+
+
+def _is_answer(message: Json) -> bool:
+    return message["role"] == "assistant" and not message.get("tool_calls")
+
+
+def _system_in_last_question(messages: list[Json]) -> list[Json]:
+    if not (last := max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)):
+        return messages
+    question = messages[last] | {"content": _joined([messages[0], messages[last]])}
+    return [*messages[1:last], question, *messages[last + 1 :]]
+
+
 def _joined(messages: list[Json]) -> str:
-    return "\n\n".join(message["content"] or "" for message in messages)
+    return "\n\n".join(message["content"] for message in messages)

@@ -2,9 +2,16 @@
 
 import json
 import re
+import time
 from collections.abc import Mapping
 
+from ..engine.grammars import MOST_CHARACTERS
+from .request import ChatError
+
 _ANY = "/(?s:.*)/"
+# llguidance sees at once that nothing is outside of this. With _ANY, it would try each length up to a `maxLength`.
+_ANY_BYTES = '(~("a" & "b"))'
+_MOST_S = 1.0  # of the thread's processor time
 
 
 class Lark:
@@ -12,6 +19,18 @@ class Lark:
         self._tokens = {text: token for text, token in added_tokens.items() if text.strip()}
         self._names: dict[str, str] = {}
         self._lines = ["GAP: /[ \\n]{1,2}/"]
+        self._characters, self._deadline = 0, time.thread_time() + _MOST_S
+
+    def for_trial(self) -> "Lark":
+        """Return an empty grammar, which has only the time that is left to this one."""
+        trial = Lark({})
+        trial._deadline = self._deadline
+        return trial
+
+    def check_size(self) -> None:
+        """A small schema can stand for a vast grammar, if its parts refer to each other."""
+        if self._characters > MOST_CHARACTERS or time.thread_time() > self._deadline:
+            raise ChatError("The tools' schemas are too large to enforce. Simplify them, or leave out strict.", "tools")
 
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -22,9 +41,11 @@ class Lark:
 
     def define(self, name: str, body: str) -> None:
         self._lines.append(f"{name}: {body}")
+        self._characters += len(body)
 
     def rule(self, body: str, is_terminal: bool = False) -> str:
         """Return the name of a rule with this body."""
+        self.check_size()
         if body not in self._names:
             self._names[body] = self.new_name().upper() if is_terminal else self.new_name()
             self.define(self._names[body], body)
@@ -36,7 +57,7 @@ class Lark:
 
     def text_without(self, marker: str, form: str = _ANY) -> str:
         """Return a terminal for any text of this form that does not spell out the marker."""
-        return self.rule(f"({form}) & ~({_ANY} {quoted(marker)} {_ANY})", is_terminal=True)
+        return self.rule(f"({form}) & ~({_ANY} {quoted(marker)} {_ANY_BYTES})", is_terminal=True)
 
     def text_then(self, marker: str, form: str = _ANY, padding: str = "") -> str:
         """Return the expression for text of this form, and then markers that it does not hold."""

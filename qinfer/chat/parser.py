@@ -35,6 +35,7 @@ class Expected:
     tools: Mapping[str, Tool]  # if it is empty, nothing is a call
     has_one_call: bool = False
     is_constrained: bool = False
+    has_format: bool = False  # the answer is either calls or text in a format, and never both
 
 
 class Parser(ABC):
@@ -59,11 +60,11 @@ class Parser(ABC):
     def _advance(self, text: str, finish_reason: FinishReason | None) -> None: ...
 
     def _say(self, kind: type[Text | Reasoning], text: str, padding: str = "") -> None:
-        text = self._held + text
         certain = text.rstrip(padding)
-        self._held = text[len(certain) :]
-        if certain:
-            self._events.append(kind(certain))
+        if (certain or not padding) and (said := self._held + certain):
+            self._events.append(kind(said))
+            self._held = ""
+        self._held += text[len(certain) :]
 
     def _begin_call(self, name: str) -> None:
         self._calls, self._held = self._calls + 1, ""
@@ -87,10 +88,11 @@ class FormatParser(Parser):
         self._expected, self._format, self._tools = expected, expected.format, expected.tools
         self._scanner = scanner or Scanner()
         self._hit_limit = False
+        self._tried_until = 0  # or a long series of calls in the reasoning would be read again from each of them
         self._steps: Reading[None] | None = None
 
     def _advance(self, text: str, finish_reason: FinishReason | None) -> None:
-        self._scanner.text += text
+        self._scanner.extend(text)
         self._scanner.has_ended, self._hit_limit = bool(finish_reason), finish_reason == "length"
         if self._steps is None:
             channels = self._format.channels
@@ -101,36 +103,38 @@ class FormatParser(Parser):
         scanner, start = self._scanner, self._expected.start
         if start == "reasoning" or (start == "either" and (yield from scanner.take(self._format.reasoning.opening))):
             yield from self._read_reasoning()
-        if not (self._tools and (calls := self._format.calls)):
+        calls = self._format.calls if self._tools else None
+        if calls and calls.may_be_bare:
+            yield from self._read_call(calls, must_be_offered=True)
+        if not calls or (self._expected.has_format and not (yield from scanner.sees(_opener(calls)))):
             yield from scanner.until((), lambda text: self._say(Text, text))
             return
-        if calls.may_be_bare:
-            yield from self._read_call(calls, must_be_offered=True)
+        openers = (_opener(calls), calls.before_name) if self._may_lack_opening(calls) else (_opener(calls),)
         while True:
             if self._calls:
                 yield from scanner.skip_spacing()
-            opener = yield from scanner.until(_opener(calls), lambda text: self._say(Text, text, calls.padding))
+            opener = yield from scanner.until(openers, lambda text: self._say(Text, text, calls.padding))
             if not opener:
                 self._say(Text, "")
                 return
             scanner.at, scanner.ran_out = scanner.at - len(opener), False
             if not (yield from self._read_calls(calls)):
-                if scanner.ran_out and self._hit_limit:
-                    return  # it was cut off before its name was known
+                if self._is_cut_off_in_name():
+                    return
                 scanner.at += len(opener)
                 self._say(Text, opener)
 
     def _read_reasoning(self) -> Reading[None]:
         scanner, calls, reasoning = self._scanner, self._format.calls, self._format.reasoning
         closing, padding = reasoning.closing.strip(), "\n" if "\n" in reasoning.closing else ""
-        openers = _opener(calls) if calls and self._tools and not self._expected.is_constrained else ()
+        openers = (_opener(calls),) if calls and self._tools and not self._expected.is_constrained else ()
         while padding and (yield from scanner.take_exactly(padding)):
             pass
         while mark := (yield from scanner.until((closing, *openers), lambda t: self._say(Reasoning, t, padding))):
             if mark == closing:
                 break
             scanner.at -= len(mark)
-            if calls and (yield from self._only_calls_follow(calls, closing)):
+            if calls and scanner.at >= self._tried_until and (yield from self._only_calls_follow(calls, closing)):
                 yield from self._read_calls(calls)
                 yield from scanner.take(closing)
                 break
@@ -148,7 +152,7 @@ class FormatParser(Parser):
         if are_calls := are_calls and all(each.name in self._tools for each in trial._events if isinstance(each, Call)):
             yield from scanner.take(closing)
             are_calls = not (yield from scanner.skip_spacing()) and not self._hit_limit
-        scanner.at = start
+        scanner.at, self._tried_until = start, scanner.at
         return are_calls
 
     def _read_channels(self, channels: Channels) -> Reading[None]:
@@ -176,12 +180,18 @@ class FormatParser(Parser):
                 return
             # gpt-oss addresses its built-in tools from within the reasoning.
             kind = Reasoning if "analysis" in header else kind
-        yield from scanner.until(channels.ends, lambda text: self._say(kind, text))
+        # A marker that the model only quotes is followed by more of the text.
+        while mark := (yield from scanner.until(channels.ends, lambda text: self._say(kind, text))):
+            scanner.ran_out = False
+            if (yield from scanner.sees("<|")) or scanner.ran_out:
+                return
+            self._say(kind, mark)
 
     def _read_calls(self, calls: CallFormat) -> Reading[bool]:
         """Read a series of calls. If there is none, read nothing."""
         scanner, start = self._scanner, self._scanner.at
-        if not ((yield from scanner.take(calls.opening)) and (yield from self._read_call(calls))):
+        is_opened = yield from scanner.take(calls.opening)
+        if not ((is_opened or self._may_lack_opening(calls)) and (yield from self._read_call(calls, not is_opened))):
             scanner.at = start
             return False
         while calls.between is not None:
@@ -193,6 +203,15 @@ class FormatParser(Parser):
         yield from self._take_or_end(calls.closing)
         return True
 
+    def _may_lack_opening(self, calls: CallFormat) -> bool:
+        return calls.may_lack_opening and not self._expected.is_constrained  # a grammar takes that for text
+
+    def _is_cut_off_in_name(self) -> bool:
+        """Under a grammar, only a call begins like one. So if it ends before its arguments, a stop string cut it."""
+        is_cut_off = self._scanner.ran_out and (self._hit_limit or self._expected.is_constrained)
+        self._is_cut_off |= is_cut_off
+        return is_cut_off
+
     def _read_call(self, calls: CallFormat, must_be_offered: bool = False) -> Reading[bool]:
         """Read one call. It counts from where its arguments begin; if it does not get that far, read nothing."""
         scanner, start = self._scanner, self._scanner.at
@@ -203,7 +222,8 @@ class FormatParser(Parser):
             name = yield from scanner.run(_NAME)
             if calls.before_id and (yield from scanner.take(calls.before_id)):
                 yield from scanner.run(_NAME)
-            is_call = (yield from scanner.take(calls.after_name)) and (yield from self._read_named(calls, name))
+            is_call = (yield from scanner.take(calls.after_name)) and (name in self._tools or not must_be_offered)
+            is_call = is_call and (yield from self._read_named(calls, name))
         if not is_call:
             scanner.at = start
         return is_call
@@ -268,5 +288,5 @@ class FormatParser(Parser):
         return name in self._tools or (0 < len(name) <= _LONGEST_NAME and bool(_NAME.fullmatch(name)))
 
 
-def _opener(calls: CallFormat) -> tuple[str]:
-    return (calls.opening.split()[0],)
+def _opener(calls: CallFormat) -> str:
+    return calls.opening.split()[0]

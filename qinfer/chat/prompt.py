@@ -4,9 +4,10 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..text.tokenizer import Tokenizer
+from ..text.tokenizer import REASONING_FIELDS, Tokenizer
 from .formats import CallFormat
 from .history import adapt_history, prologue_for
+from .plain_tools import plain_function
 from .request import ChatRequest, Tool
 from .template import TOOL_DEFAULTS, Template
 
@@ -18,7 +19,7 @@ class Prompt:
     def __init__(self, tokenizer: Tokenizer, template: Template, request: ChatRequest) -> None:
         self._tokenizer, self._template = tokenizer, template
         self._messages = adapt_history(request.messages, template)
-        self.final_text: str = self._messages[-1]["content"] or ""
+        self.final_text: str = self._messages[-1]["content"]
         self._options: dict[str, Any] = {
             "chat_template": prologue_for(self._messages, template) + template.text or None,
             "add_generation_prompt": request.add_generation_prompt,
@@ -35,6 +36,8 @@ class Prompt:
         self._skips_reasoning = thinks is False and request.add_generation_prompt and template.always_thinks
 
     def text(self, while_slow: Callable[[], None] | None = None) -> str:
+        if self._quotes_a_header():  # gpt-oss's template refuses that, but does not see it while it is tokenized
+            return self._tokenizer.decode(self.tokens(), skip_special_tokens=False)
         text = self._tokenizer.render_chat(self._messages, while_slow, **self._options)
         return text + self._empty_reasoning(text)
 
@@ -44,6 +47,12 @@ class Prompt:
             tail = self._tokenizer.decode(tokens[-16:], skip_special_tokens=False)
             tokens += self._tokenizer.encode(self._empty_reasoning(tail), add_special_tokens=False)
         return tokens
+
+    def _quotes_a_header(self) -> bool:
+        channels = self._template.format.channels
+        answers = (message for message in self._messages if message["role"] == "assistant")
+        texts = (str(answer.get(key)) for answer in answers for key in ("content", *REASONING_FIELDS))
+        return channels is not None and any(channels.body in text for text in texts)
 
     def _empty_reasoning(self, prompt: str) -> str:
         """Return what makes a model with no switch answer at once."""
@@ -69,8 +78,8 @@ class Prompt:
         if not tools:
             return
         template, calls = self._template, self._template.format.calls
-        if template.needs_whole_tools:
-            tools = [{**tool, "function": TOOL_DEFAULTS | dict(tool.get("function", tool))} for tool in tools]
+        if template.needs_whole_tools or template.needs_plain_schemas:
+            tools = [{**tool, "function": self._function_of(tool)} for tool in tools]
         if template.place_of_tools == "xml_tools":
             self._options["xml_tools"] = list(tools)
         elif template.place_of_tools == "message":
@@ -80,6 +89,13 @@ class Prompt:
             system["content"] = "\n\n".join(filter(None, (system["content"], _introduction(tools, calls))))
         else:
             self._options["tools"] = list(tools)
+
+    def _function_of(self, tool: Mapping[str, Any]) -> dict[str, Any]:
+        template, given = self._template, tool.get("function", tool)
+        function = TOOL_DEFAULTS | {key: value for key, value in given.items() if value is not None}
+        if template.needs_plain_schemas:
+            return plain_function(function, template.shows_any_name_of_parameter)
+        return function
 
     def _system_message(self) -> dict[str, Any]:
         if self._messages[0]["role"] != "system":

@@ -24,6 +24,12 @@ class Scanner:
         self.has_ended = False
         self.ran_out = False  # set when something was left unfinished by the end of the text
 
+    def extend(self, more: str) -> None:
+        # Python extends a string in place only if a local variable is its sole owner. Otherwise it copies all of it.
+        text, self.text = self.text, ""
+        text += more
+        self.text = text
+
     def peek(self) -> Reading[str]:
         """Return the next character, or "" at the end."""
         while self.at == len(self.text) and not self.has_ended:

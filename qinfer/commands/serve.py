@@ -37,6 +37,12 @@ _PARSER_NAMES = ("tool_call_parser", "reasoning_parser")
     "--default-chat-template-kwargs", metavar="JSON", help='For the template, such as {"enable_thinking": false}.'
 )
 @click.option(
+    "--reasoning-format",
+    type=click.Choice(["auto", "none"]),
+    default="auto",
+    help="none leaves the reasoning in the answer's text.  [default: auto]",
+)
+@click.option(
     "--max-queued-seqs",
     type=click.IntRange(1),
     default=2048,
@@ -62,6 +68,7 @@ def serve(
     served_model_name: tuple[str, ...],
     chat_template: str | None,
     default_chat_template_kwargs: str | None,
+    reasoning_format: str,
     max_queued_seqs: int,
     allowed_origins: str | None,
     allowed_methods: str,
@@ -83,7 +90,8 @@ def serve(
     names = tuple(dict.fromkeys(filter(None, served_model_name))) or (given["model"],)
     variables = read_template_variables(default_chat_template_kwargs) if default_chat_template_kwargs else {}
     cors = read_cors(allowed_origins, allowed_methods, allowed_headers, allow_credentials)
-    settings = ServerSettings(host, port, names, template, max_queued_seqs, find_api_keys(api_key), variables, cors)
+    keys, is_inline = find_api_keys(api_key), reasoning_format == "none"
+    settings = ServerSettings(host, port, names, template, max_queued_seqs, keys, variables, cors, is_inline)
     if ignored := [flag for flag in ignored_flags() if flag[2:].replace("-", "_") not in _ROUTE_SWITCHES]:
         log.warning(f"These flags have no meaning here, and are ignored: {', '.join(ignored)}.")
     serve(given, settings)

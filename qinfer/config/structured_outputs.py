@@ -27,7 +27,7 @@ class StructuredOutputsParams:
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
     structural_tag: None = field(default=None, repr=False)
-    _reasoning: tuple[str, str] = field(default=("", ""), repr=False)
+    _reasoning: tuple[str, str, str, str] = field(default=("", "", "", ""), repr=False)
 
     def __post_init__(self) -> None:
         without_idle({"structural_tag": self.structural_tag}, LACKING_IN_STRUCTURED_OUTPUTS)
@@ -49,14 +49,16 @@ class StructuredOutputsParams:
         if self.disable_any_whitespace and self.whitespace_pattern is not None:
             refuse("whitespace_pattern", self.whitespace_pattern, "left out with disable_any_whitespace")
 
-    def _after_reasoning(self, end: str, start: str = "") -> Self:
+    def _after_reasoning(self, end: str, start: str = "", after_end: str = "", header: str = "") -> Self:
         """Return a copy that leaves the model's reasoning free. This is for qinfer's own use.
 
         The format applies after the text `end`, such as "</think>", and up to two newlines. `end` may hold special
         tokens. With no `start`, the answer begins in the reasoning. With one, such as "<think>", the model chooses
         between writing that first and keeping to the format at once. It cannot end while it reasons.
+
+        If there is a `header`, the model must write it before the format, and `after_end` between `end` and it.
         """
-        return dataclasses.replace(self, _reasoning=(start, end))
+        return dataclasses.replace(self, _reasoning=(start, end, after_end, header))
 
 
 def GuidedDecodingParams(**keywords: Any) -> StructuredOutputsParams:

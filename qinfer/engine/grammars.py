@@ -51,8 +51,11 @@ class Grammars:
         text, fault = self._try_out(self.read_vocabulary(tokenizer), *source)
         if fault:
             raise QinferError(f"structured_outputs cannot be used: {fault:.300}. Change or simplify it.")
-        start, end = asked._reasoning
-        return Grammar(text, tuple(tokenizer.encode(start, add_special_tokens=False)), end.encode())
+        start, end, after_end, header = asked._reasoning
+        start_ids, after_end_ids, header_ids = (
+            tuple(tokenizer.encode(each, add_special_tokens=False)) for each in (start, after_end + header, header)
+        )
+        return Grammar(text, start_ids, end.encode(), after_end_ids, header_ids)
 
     def close(self) -> None:
         trials, self._trials = self._trials, None

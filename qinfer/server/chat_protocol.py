@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ..chat.request import ChatRequest
+from ..chat.request import ChatError, ChatRequest, ToolChoice, read_tool_choice
 from .errors import ApiError
 from .protocol import MOST_LISTED, MOST_LOGPROBS, Body, Generating, Lenient, Strict
 from .unsupported import is_idle_in_message
@@ -141,17 +141,8 @@ def is_template_variable(name: str, value: object) -> bool:
     return name not in ("messages", "conversations", *own) and not isinstance(value, dict | list)
 
 
-def _tool_choice(given: Any) -> tuple[Literal["auto", "none", "required"], list[str] | None]:
-    match given:
-        case "auto" | "none" | "required":
-            return given, None
-        case {"function": {"name": str(name)}}:
-            return "required", [name]
-        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
-            return mode, [name for tool in tools for name in _tool_choice(tool)[1] or ()]
-    raise ApiError(
-        400,
-        'tool_choice must be "auto", "none", "required", {"type": "function", "function": {"name": ...}}, or '
-        '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}.',
-        "tool_choice",
-    )
+def _tool_choice(given: Any) -> tuple[ToolChoice, list[str] | None]:
+    try:
+        return read_tool_choice(given)
+    except ChatError as error:
+        raise ApiError(400, str(error), error.field) from None

@@ -211,6 +211,7 @@ class Intake:
         if request.thinking is not None or request.reasoning_effort:  # the request's own switch wins
             defaults = {name: value for name, value in defaults.items() if name not in THINKING_VARIABLES}
         request = dataclasses.replace(request, variables=defaults | dict(request.variables))
+        request = dataclasses.replace(request, leaves_reasoning_in_text=self._settings.leaves_reasoning_in_text)
         conversation = self._chats.start(request, template)
         conversation.check_tools()
         self._check_size(conversation.prompt.text(job.while_slow), "messages", must_fit)

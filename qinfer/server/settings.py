@@ -28,6 +28,7 @@ class ServerSettings:
     api_keys: tuple[str, ...] = field(repr=False)
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     cors: Mapping[str, Any] = field(default_factory=dict)  # the arguments of Starlette's middleware, if it is wanted
+    leaves_reasoning_in_text: bool = False
 
 
 def find_api_keys(given: Sequence[str]) -> tuple[str, ...]:

@@ -25,6 +25,8 @@ class Grammar:
     text: str  # in llguidance's own form
     reasoning_start: tuple[int, ...] = ()  # if there is one, the model chooses whether to reason
     reasoning_end: bytes = b""  # if there is one, the grammar applies after it
+    after_reasoning: tuple[int, ...] = ()  # the model must write these between that end and the grammar's text
+    without_reasoning: tuple[int, ...] = ()  # and these first, if it does not reason
 
 
 @functools.lru_cache(maxsize=8)
@@ -69,11 +71,12 @@ class Constraint:
 
 
 class _Reasoning:
-    """The free text before the grammar applies: its start, the text up to its end, and newlines after that."""
+    """The free text before the grammar applies: its start, the text up to its end, and newlines or a header."""
 
     def __init__(self, grammar: Grammar, vocabulary: Vocabulary, ends: frozenset[int]) -> None:
         self._vocabulary, self._pieces, self._end = vocabulary, vocabulary.pieces, grammar.reasoning_end
-        self._start, self._is_optional = grammar.reasoning_start, bool(grammar.reasoning_start)
+        self._start, self._header = grammar.reasoning_start, grammar.without_reasoning
+        self._is_optional, self._after_end = bool(self._start and not self._header), grammar.after_reasoning
         self._tail = b""
         self._newlines_left: int | None = None  # None until the end has come
         self._free = vocabulary.everything & ~vocabulary.mask_of(
@@ -82,8 +85,8 @@ class _Reasoning:
 
     def allowed(self, by_grammar: Callable[[], Mask]) -> Mask:
         mask_of, pieces, end = self._vocabulary.mask_of, self._pieces, self._end
-        if self._start:
-            return mask_of(self._start[:1]) | by_grammar() if self._is_optional else mask_of(self._start[:1])
+        if firsts := self._start[:1] + self._header[:1]:
+            return mask_of(firsts) | by_grammar() if self._is_optional else mask_of(firsts)
         if self._newlines_left is not None:
             return by_grammar() | mask_of(filter(self._is_gap, pieces.starting_with(b"\n")))
         rests = [end[length:] for length in range(1, len(end)) if self._tail.endswith(end[:length])]
@@ -92,9 +95,12 @@ class _Reasoning:
 
     def takes(self, token: int) -> bool:
         """Advance by a token. Return False if it is the grammar's first."""
-        if self._start:
-            is_start, self._start, self._is_optional = token == self._start[0], self._start[1:], False
-            return is_start
+        if firsts := self._start[:1] + self._header[:1]:
+            if self._header == (token,):
+                self._newlines_left = 0
+            self._start, self._header = (way[1:] if way[:1] == (token,) else () for way in (self._start, self._header))
+            self._is_optional = False
+            return token in firsts
         if self._newlines_left is not None:
             is_gap = self._is_gap(token)
             self._newlines_left -= len(self._pieces[token])
@@ -102,6 +108,7 @@ class _Reasoning:
         text = self._tail + self._pieces[token]
         _, end, after = text.partition(self._end)
         self._tail, self._newlines_left = text[-len(self._end) :], _NEWLINES - len(after) if end else None
+        self._header = self._after_end if end else ()
         return True
 
     def _overshoots(self, token: int) -> bool:

@@ -329,9 +329,10 @@ def test_a_chat_calls_a_python_function_and_takes_its_message_back(llm):
     template = template_with(
         "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", tools="{{ tools[0].function.name }}"
     )
+    named = {"type": "function", "function": {"name": "switch"}}
     options = {"chat_template": template, "tools": [switch], "use_tqdm": False}
     messages, params = [{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=100, seed=0, logit_bias={2: 100})
-    [answer] = llm.chat(messages, params, tool_choice="required", **options)[0].outputs
+    [answer] = llm.chat(messages, params, tool_choice=named, **options)[0].outputs
     [call] = answer.message["tool_calls"]
     assert (call["function"]["name"], type(json.loads(call["function"]["arguments"])["on"])) == ("switch", bool)
     messages += [answer.message, {"role": "tool", "tool_call_id": call["id"], "content": "Done."}]

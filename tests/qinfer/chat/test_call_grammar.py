@@ -1,16 +1,20 @@
 import json
 import random
+from datetime import date, datetime, time
+from ipaddress import IPv4Address, IPv6Address
 from typing import Annotated, Literal
+from uuid import UUID
 
 import numpy as np
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
+from qinfer.chat import lark
 from qinfer.chat.events import message_of
-from qinfer.chat.request import ChatError
+from qinfer.chat.request import ChatError, ChatRequest
 from qinfer.worker.messages import Token
 from tests.qinfer.chat.families import FAMILIES, TOOLS
-from tests.qinfer.chat.scripted import ForbiddenError, parts
+from tests.qinfer.chat.scripted import HI, ForbiddenError, parts
 
 SYNTAXES = ["hermes", "qwen3_coder", "glm", "gemma4"]
 
@@ -113,3 +117,86 @@ def test_a_format_leaves_the_reasoning_free(engine, name, before, tools):
         engine.answer(name, before + "Hi", **fields)
     if tools:
         assert engine.answer(name, FAMILIES[name].answer.replace("Sure.\n", ""), **fields)[1] == "tool_calls"
+
+
+def call_of(value):
+    return f"</think>\n<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("schema", "raw", "value", "wrong"),
+    [
+        ({"type": "string", "minLength": 1, "maxLength": 100_000}, "<b>", "<b>", ""),
+        ({"type": "string", "pattern": r"^1\$"}, "1$ or so", "1$ or so", "1"),
+        ({"type": "string", "format": "date"}, "2024-02-29", "2024-02-29", "2100-02-29"),
+        ({"type": "string", "format": "email"}, "a.b@c.de", "a.b@c.de", "a..b@c.de"),
+        ({"type": ["integer", "null"]}, "None", None, "True"),
+        ({"const": True}, "True", True, "false"),
+    ],
+)
+def test_a_strict_value_without_quotes(engine, schema, raw, value, wrong):
+    fields = {"tools": [tool({"properties": {"a": schema, "never": False}})], "tool_choice": "required"}
+    assert parts(message_of(engine.answer("qwen3_coder", call_of(raw), **fields)[0]))[2] == [("f", {"a": value})]
+    with pytest.raises(ForbiddenError):
+        engine.answer("qwen3_coder", call_of(wrong), **fields)
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize(
+    ("form", "read"),
+    {
+        "date": date.fromisoformat,
+        "time": time.fromisoformat,
+        "date-time": datetime.fromisoformat,
+        "uuid": UUID,
+        "ipv4": IPv4Address,
+        "ipv6": IPv6Address,
+    }.items(),
+)
+def test_whatever_a_model_writes_a_string_has_its_format(engine, form, read):
+    schema = {"properties": {"a": {"type": "string", "format": form}}, "required": ["a"]}
+    fields = {"tools": [tool(schema)], "tool_choice": "required", "parallel_tool_calls": False, "thinking": False}
+    for seed in range(5):
+        [(_, arguments)] = parts(random_answer(engine, "gemma4", seed, **fields)[0])[2]
+        assert read(arguments["a"]) is not None
+
+
+def test_a_required_call_may_follow_the_templates_newline(engine):
+    closed = FAMILIES["glm"].template + "\n<think></think>"
+    events, _ = engine.answer(closed, "\n<tool_call>now\n</tool_call>", tool_choice="required")
+    assert parts(message_of(events)) == (None, None, [("now", {})])
+
+
+def test_references_that_double_at_each_step_are_given_up(engine, monkeypatch):
+    monkeypatch.setattr(lark, "_MOST_S", 0.1)
+    steps = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)} | {"40": {"type": "string"}}
+    schema = {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": steps}
+    with pytest.raises(ChatError, match="too large to enforce"):
+        engine.start_chat("glm", tools=[tool(schema)])
+    assert engine.start_chat("glm", tools=[tool(schema, strict=False)], tool_choice="required")[1].params.grammar
+
+
+def test_each_parameter_takes_only_its_own_definitions_along(engine):
+    definitions = {f"{n}/a": {"$ref": f"#/$defs/{n}"} for n in range(30)}
+    definitions |= {str(n): {"type": "integer", "description": "x" * 400} for n in range(30)}
+    schema = {"properties": {str(n): {"$ref": f"#/$defs/{n}~1a"} for n in range(30)}, "$defs": definitions}
+    request = ChatRequest(messages=HI, tools=[tool(schema)])
+    conversation = engine.chats.start(request, FAMILIES["hermes"].template)
+    assert len(conversation.prepare([5], engine.model_sampling())[0].params.grammar.text) < 30_000
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("gpt_oss", "<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
+        ("gpt_oss", "<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+        ("muse_glimmer", " to=user<|message|>", "<|message|>"),
+    ],
+)
+def test_a_format_cannot_be_dodged_under_another_header(engine, name, right, wrong):
+    fields = {"sampling": {"structured_outputs": {"choice": ["yes"]}}, "tools": []}
+    for reasoning in ("", FAMILIES[name].answer.partition("assistant")[0] + "assistant"):
+        assert message_of(engine.answer(name, f"{reasoning}{right}yes", **fields)[0])["content"] == "yes"
+        with pytest.raises(ForbiddenError) as refusal:
+            engine.answer(name, f"{reasoning}{wrong}no", **fields)
+        assert "no" not in str(refusal.value)

@@ -6,6 +6,7 @@ import pytest
 
 from qinfer.chat.events import Arguments, Call, message_of
 from qinfer.chat.formats import CALL_FORMATS, CHANNEL_FORMATS, format_of
+from qinfer.chat.parser import FormatParser
 from tests.qinfer.chat.families import ARGUMENTS, FAMILIES, TOOLS
 from tests.qinfer.chat.scripted import parts
 
@@ -112,6 +113,9 @@ def test_a_call_that_is_cut_off_ends_with_length(engine, name):
             " to=functions.now<|channel|>analysis<|message|>{}",
             (None, "A", [("now", {})]),
         ),
+        ("qwen3_coder", "</think>A\n<function=now>\n</function>\n</tool_call>", (None, "A", [("now", {})])),
+        ("qwen3_coder", "</think><function=f></function>", (None, "<function=f></function>", [])),
+        ("gpt_oss", "<|channel|>final<|message|>`<|end|>` ends it.<|end|>", (None, "`<|end|>` ends it.", [])),
         ("gpt_oss", "No header.", (None, "No header.", [])),
         ("muse_glimmer", " to=user<|message|>Hi", (None, "Hi", [])),
     ],
@@ -124,6 +128,40 @@ def test_what_is_a_call_and_what_is_not(engine, family, text, expected):
 def test_arguments_that_are_wrong_but_ended_are_passed_on(engine):
     events, ending = engine.answer("hermes", '<tool_call>{"name": "now", "arguments": {"a": [1</tool_call>')
     assert (message_of(events)["tool_calls"][0]["function"]["arguments"], ending) == ('{"a": [1', "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("schema", "raw", "value"),
+    [
+        ({"properties": {"a": {"type": ["string", "integer"]}}}, "3.10", "3.10"),
+        ({"properties": {"a": {"type": ["string", "integer"]}}}, "3", 3),
+        ({"additionalProperties": {"type": "string"}}, "3", "3"),
+        ({"$ref": "#/$defs/a%20b", "$defs": {"a b": {"properties": {"a": {"type": "string"}}}}}, "true", "true"),
+        ({"anyOf": [{"properties": {"b": {}}}, {"properties": {"a": {"type": "string"}}}]}, "[]", "[]"),
+    ],
+)
+def test_a_value_without_quotes_gets_the_type_that_any_part_of_the_schema_gives_it(engine, schema, raw, value):
+    text = f"<tool_call>f<arg_key>a</arg_key><arg_value>{raw}</arg_value></tool_call>"
+    events, _ = engine.answer("glm", text, tools=[{"function": {"name": "f", "parameters": schema}}])
+    assert parts(message_of(events))[2] == [("f", {"a": value})]
+
+
+def test_a_loop_of_calls_in_the_reasoning_is_not_read_again_from_each_call(engine, monkeypatch):
+    reads, read = [], FormatParser._read_call
+    monkeypatch.setattr(FormatParser, "_read_call", lambda *given: reads.append(1) or read(*given))
+    message, _ = parsed(engine.start_chat("hermes")[0], ["<think>" + NOW * 50], "length")
+    assert json.loads(message)["reasoning_content"] == NOW * 50
+    assert len(reads) <= 100
+
+
+def test_a_required_call_that_a_stop_string_cuts_in_its_name_is_no_text(engine):
+    assert engine.answer("hermes", NOW, tool_choice="required", sampling={"stop": ["now"]}) == ([], "length")
+
+
+def test_an_answer_in_a_format_may_quote_a_call(engine):
+    text = '{"a": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>now<｜tool▁sep｜>{}"}'  # noqa: RUF001
+    conversation, _ = engine.start_chat("deepseek_v31", sampling={"structured_outputs": {"json_object": True}})
+    assert parsed(conversation, text) == (json.dumps({"role": "assistant", "content": text}), "stop")
 
 
 def test_the_prompt_decides_whether_the_answer_begins_with_reasoning(engine):

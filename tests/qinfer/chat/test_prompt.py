@@ -111,3 +111,105 @@ def test_an_effort_becomes_one_that_the_model_knows(engine, asked, given):
 def test_media_are_refused_by_name(engine, kind, name):
     with pytest.raises(QinferError, match=f"{name} data"):
         prompt(engine, "hermes", [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": kind}]}])
+
+
+def chat(*turns):
+    """Make messages from texts such as "user:Hi"."""
+    pairs = (each.split(":") if isinstance(each, str) else each for each in turns)
+    return [each if isinstance(each, dict) else {"role": each[0], "content": each[1]} for each in pairs]
+
+
+SHOWN = "{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %};"
+# As Mistral's templates do, this refuses an empty answer, and two turns of one role. Calls and results do not count.
+ALTERNATING = (
+    "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{{ raise_exception('alternate') if m.role != loop.cycle('user', 'assistant') or not m.content }}{% endfor %}"
+    f"{{% for m in messages %}}{SHOWN}{{% endfor %}}"
+)
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        (chat("system:s", "user:a", "user:b"), "system:s;user:a\n\nb;"),
+        (chat("assistant:a", "user:b"), "user:...;assistant:a;user:b;"),
+        (chat("user:a", "assistant:", "user:b"), "user:a;assistant:...;user:b;"),
+        (chat("user:a", "assistant:b", calling({}), result(0)), "user:a;assistant:b{};tool:result0;"),
+        (chat("user:a", calling({}), result(0), "user:b"), "user:a;assistant:{};tool:result0;assistant:...;user:b;"),
+        (chat("user:a", calling('{"cut'), "user:b"), "user:a;assistant:{};assistant:...;user:b;"),
+    ],
+)
+def test_roles_take_turns_only_where_the_template_insists(engine, messages, expected):
+    assert prompt(engine, ALTERNATING, messages, tools=[]) == expected
+    plain = prompt(engine, f"{{% for m in messages %}}{SHOWN}{{% endfor %}}", messages, tools=[])
+    assert plain.count(";") == len(messages)
+    assert "..." not in plain
+
+
+def test_a_system_message_outlasts_a_call_in_a_template_that_puts_it_in_the_last_question(engine):
+    in_last = (
+        "{% for m in messages if m.role != 'system' %}"
+        "{% if loop.last and m.role == 'user' and messages[0].role == 'system' %}"
+        f"user:{{{{ messages[0].content }}}}\n\n{{{{ m.content }}}};{{% else %}}{SHOWN}{{% endif %}}{{% endfor %}}"
+    )
+    first, second = (chat("system:s", "user:a", *rest) for rest in ((), (calling({}), result(0))))
+    assert prompt(engine, in_last, second, tools=[]).startswith(prompt(engine, in_last, first, tools=[]))
+
+
+def test_a_later_system_message_does_not_replace_the_first(engine):
+    only_last = "{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }};"
+    only_last += f"{{% for m in messages if m.role != 'system' %}}{SHOWN}{{% endfor %}}"
+    assert prompt(engine, only_last, chat("system:s", "user:a", "system:t"), tools=[]) == "s;user:a\n\nt;"
+
+
+@pytest.mark.parametrize("reasoning", ["", "{{ m.reasoning }}"])
+def test_text_beside_a_call_reaches_a_template_that_shows_only_the_call(engine, reasoning):
+    either = template("{{ f.arguments | tojson }}", before=reasoning + "{{ m.content if not m.tool_calls }}")
+    text = prompt(engine, either, [*HI, calling({"code": "first"}, content="said"), result(0)])
+    assert text.index("said") < text.index("first")
+
+
+def test_a_result_without_its_call_and_an_answer_without_text_are_shown(engine):
+    picky = "{% for m in messages if m.role != 'tool' or messages | selectattr('tool_calls') | list %}"
+    messages = [*HI, {"role": "assistant", "content": None}, result(0)]
+    text = prompt(engine, picky + "{{ m.role + ':' + m.content }};{% endfor %}", messages, tools=[])
+    assert text == "user:Hi;assistant:;user:result0;"
+
+
+def test_an_answer_may_quote_a_header_that_the_template_refuses(engine):
+    header = "<|channel|>final<|message|>"
+    picky = f"{{% for m in messages if '{header}' in m.content %}}{{{{ raise_exception('tags') }}}}{{% endfor %}}"
+    messages = chat("user:a", f"assistant:See {header}", "user:b")
+    assert f"See {header}" in prompt(engine, picky + FAMILIES["gpt_oss"].template, messages)
+
+
+def test_what_a_templates_own_notation_lacks_is_shown_in_the_descriptions(engine):
+    notation = (
+        "{% for t in tools %}{{ t.function.name }} {{ t.function.description }}"
+        "{% for name, p in t.function.parameters.properties.items() if name != 'description' %}"
+        "|{{ name }} {{ p.type }} {{ p.description }}{{ ' =' + p.default if p.default is defined }}"
+        "{% endfor %}{% endfor %}"
+    )
+    properties = {"a": {"type": "string", "description": "A"}, "b": {"$ref": "#/$defs/b"}, "description": {}}
+    properties["c"] = {"enum": [1], "default": 1}
+    function = {"name": "f", "parameters": {"properties": properties, "$defs": {"b": {"type": "integer"}}}}
+    assert prompt(engine, template(tools=notation), tools=[{"function": function}]).split("<")[0].split("|") == [
+        "f More of its parameters' JSON schema: "
+        '{"$defs": {"b": {"type": "integer"}}, "properties": {"description": {}}}',
+        "a string A",
+        'b integer JSON schema: {"$ref": "#/$defs/b"}',
+        'c number JSON schema: {"enum": [1], "default": 1}',
+    ]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [{"function": {"name": "f", "parameters": "{}"}}]},
+        {"tools": [{"function": {"name": ["f"]}}]},
+        {"messages": [*HI, {"role": "assistant", "tool_calls": [{"function": "f"}]}]},
+    ],
+)
+def test_a_malformed_tool_or_call_is_refused(engine, fields):
+    with pytest.raises(QinferError, match="must be"):
+        engine.start_chat("glm", **fields)

@@ -138,6 +138,13 @@ def test_a_requests_switch_wins_over_the_servers_default(engine):
             assert ("</think>" in engine.prompt) == is_off
 
 
+def test_a_server_can_leave_the_reasoning_in_the_text(engine):
+    engine.script = ANSWER
+    with scripted_server(engine, leaves_reasoning_in_text=True) as server:
+        message = server.client.chat.completions.create(model="m", messages=HI, tools=TOOLS).choices[0].message
+    assert parts(message.model_dump()) == (None, "<think>\nHm.\n</think>\n\nSure.", CALLS)
+
+
 def test_reasoning_can_be_left_out(ask):
     assert parts(ask("<think>Hm.</think>Hi", include_reasoning=False).message.model_dump()) == (None, "Hi", [])
 
