@@ -33,7 +33,10 @@ class Server:
             return response.status, response.read().decode()
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        with closing(self.send(path, body | {"stream": True, "stream_options": {"include_usage": True}})) as connection:
+        return self.events(path, body | {"stream": True, "stream_options": {"include_usage": True}})
+
+    def events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        with closing(self.send(path, body)) as connection:
             yield from (json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {"))
 
 

@@ -109,7 +109,7 @@ class ReasoningConfig(Lenient):
 
 class TextConfig(Strict):
     format: dict[str, Any] | None = None
-    verbosity: Any = Field(None, description="Accepted, but no open model has this setting.")
+    verbosity: Any = Field(default=None, description="Accepted, but no open model has this setting.")
 
 
 class ResponsesBody(Sampled):

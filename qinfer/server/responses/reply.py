@@ -122,7 +122,7 @@ class ResponsesReply(BlockReply):
 
 
 class FailedStreamError(ApiError):
-    """A refusal that is sent as a stream. Only there does Codex see that it must shorten its history."""
+    """A refusal that is sent as a stream. Only there does Codex know a full context from other errors."""
 
     def __init__(self, error: ApiError, body: ResponsesBody, model: str) -> None:
         super().__init__(error.status, str(error), "input", error.code)

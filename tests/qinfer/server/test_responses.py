@@ -153,7 +153,7 @@ def test_tool_choices_and_formats_are_enforced(engine, scripted, ask):
     assert engine.params.grammar
 
 
-def test_a_stream_whose_prompt_is_too_long_fails_with_the_code_that_makes_codex_compact(scripted):
+def test_a_stream_whose_prompt_is_too_long_fails_with_the_code_that_codex_knows(scripted):
     body = {"model": "m", "input": "X" * 5000}
     name, data = scripted.events("/v1/responses", body | {"stream": True})[-1]
     assert (name, data["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
