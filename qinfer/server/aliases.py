@@ -25,35 +25,32 @@ _NAMES = {
 }
 # These are the opposite of a field.
 _OPPOSITES = {"trim_stop": "include_stop_str_in_output", "render_special": "skip_special_tokens"}
+# An alias that is switched off gives way to its field. Any other is off at 0 or false.
+_OFF = {"rep_pen": 1, "repeat_penalty": 1, "typical": 1, "sampler_seed": -1, "trim_stop": True}
+_UNSET = {"n_predict": -1, "num_predict": -1, "n_probs": 0}
 # For these, any negative number is what 0 is here: off, or no limit.
 _NEGATIVE_IS_ZERO = ("nsigma", "top_n_sigma", "dry_penalty_last_n", "repeat_last_n")
-# To llama.cpp, a range of 0 switches its sampler off. To these it is no limit, and SillyTavern sends it by default.
-_WITHOUT_LIMIT_AT_ZERO = ("koboldcpp", "aphrodite")
-_OFF_AT_ZERO = {"dry_penalty_last_n": {"dry_multiplier": 0}, "repeat_last_n": {"repetition_penalty": 1}}
+# To llama.cpp, a range of 0 switches its sampler off. To KoboldCpp and Aphrodite it is no limit, and SillyTavern, which
+# names the server in `api_type`, sends it to them by default.
+_OFF_AT_ZERO = {"dry_penalty_last_n": ("dry_multiplier", 0), "repeat_last_n": ("repeat_penalty", 1)}
 # The numbers in Kobold's `sampler_order`. The other two are samplers that qinfer lacks.
 _TOP_K, _TOP_P, _TYPICAL, _TEMPERATURE, _REPETITION = 0, 2, 4, 5, 6
 
 
 def with_own_sampler_names(given: dict[str, Any]) -> dict[str, Any]:
-    has_empty_ranges = given.get("api_type") not in _WITHOUT_LIMIT_AT_ZERO
-    switched_off = [off for name, off in _OFF_AT_ZERO.items() if has_empty_ranges and given.get(name) == 0]
+    if given.get("api_type") in (None, "llamacpp"):
+        given |= {field: off for name, (field, off) in _OFF_AT_ZERO.items() if given.get(name) == 0 and field in given}
     for name in _NEGATIVE_IS_ZERO:
         if isinstance(value := given.get(name), int | float) and value < 0:
             given[name] = 0
-    for name in ("n_predict", "num_predict"):
-        if given.get(name) == -1:
-            del given[name]
-    for name in _OPPOSITES:
-        if isinstance(given.get(name), bool):
-            given[name] = not given[name]
+    for name in [name for name, unset in _UNSET.items() if given.get(name) == unset]:
+        del given[name]
     if isinstance(breakers := given.get("dry_sequence_breakers"), str):
         given["dry_sequence_breakers"] = _listed(breakers)
     if bans := given.pop("custom_token_bans", None):
         biases = given.get("logit_bias") or {}
         given["logit_bias"] = biases | _biases_of(bans) if isinstance(biases, dict) else biases
     given = renamed(given, _NAMES | _OPPOSITES)
-    for off in switched_off:
-        given |= off
     if order := given.pop("sampler_order", None):
         given["temperature_last"] = _ends_with_temperature(order, given)
     return given
@@ -64,9 +61,11 @@ def renamed(given: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
     for alias, name in names.items():
         if (value := given.pop(alias, None)) in (None, "", []):
             continue
-        if given.get(name) not in (None, "", [], value):
+        meant = not value if alias in _OPPOSITES and isinstance(value, bool) else value
+        if given.get(name) in (None, "", [], meant):
+            given[name] = meant
+        elif value != _OFF.get(alias, 0):
             raise ApiError(400, f"{alias} is another name for {name}, and the two disagree. Leave one out.", alias)
-        given[name] = value
     return given
 
 

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import random
 from contextlib import ExitStack, closing
 
 import pytest
@@ -13,6 +14,7 @@ from tests.processes import ROOT
 from tests.qinfer.chat.families import FAMILIES
 from tests.qinfer.chat.scripted import HI
 from tests.qinfer.server.servers import scripted_server
+from tests.qinfer.server.test_front_ends import CLASSIC, KOBOLDCPP
 
 GENERATING = {
     "/v1/responses": {"input": "Hi"},
@@ -85,3 +87,54 @@ def test_origins_are_read_as_people_write_them():
     for given, cause in (("localhost:3000", "no origin"), (f"{SITE}/chat", "no origin"), ("[*]", "JSON list")):
         with pytest.raises(QinferError, match=cause):
             read_cors(given, "*", "*", False)
+
+
+_CALL = {"call_id": "1", "name": "now", "namespace": "a"}
+_NOW = {"name": "now", "description": "Time.", "strict": False}
+FULL_BODIES = {
+    "/v1/completions": KOBOLDCPP,
+    "/api/v1/generate": CLASSIC | {"memory": "A", "genkey": "B", "logit_bias": {"5": 1}},
+    "/v1/responses": {
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
+            {"type": "function_call", **_CALL, "arguments": "{}"},
+            {"type": "custom_tool_call", **_CALL, "input": "A"},
+            {"type": "function_call_output", "call_id": "1", "output": "Noon."},
+        ],
+        "tools": [
+            {"type": "namespace", "name": "a", "tools": [{"type": "function", **_NOW, "parameters": {}}]},
+            {"type": "custom", "name": "b", "format": {"syntax": "regex", "definition": "b"}},
+        ],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "b"}]},
+        **{"instructions": "A", "reasoning": {"effort": "low"}, "text": {"format": {"type": "text"}}, "include": []},
+    },
+    "/v1/messages": {
+        "messages": [
+            {"role": "user", "content": [{"type": "document", "source": {"type": "text", "data": "Hi"}}]},
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "now", "input": {"a": 1}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "Noon."}]},
+            {"role": "system", "content": [{"type": "tool_addition", "tool": {"definition": {"name": "b"}}}]},
+        ],
+        "tools": [_NOW | {"input_schema": {"properties": {"a": {"type": "string"}}}}],
+        **{"model": "m", "system": "A", "thinking": {"type": "adaptive"}, "tool_choice": {"type": "auto"}},
+        **{"output_config": {"effort": "low"}, "stop_sequences": ["A"], "max_tokens": 99},
+    },
+}
+
+
+def with_one_value_changed(value):
+    yield from (None, True, -1, 1.5, 10**400, "", "\ud800", [], [[]], {}, {"type": {}})
+    for key in value if isinstance(value, dict) else range(len(value) if isinstance(value, list) else 0):
+        for other in with_one_value_changed(value[key]):
+            yield value | {key: other} if isinstance(value, dict) else [*value[:key], other, *value[key + 1 :]]
+
+
+@pytest.mark.parametrize("share", [0.03, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("path", FULL_BODIES)
+def test_a_wrong_value_anywhere_is_answered_or_refused_and_never_a_failure(engine, scripted, path, share):
+    engine.script = '<tool_call>{"name": "now", "arguments": {"a": "B"}}</tool_call>'
+    assert scripted.ask(path, FULL_BODIES[path])[0] == 200
+    bodies = list(with_one_value_changed(FULL_BODIES[path]))
+    for body in random.Random(0).sample(bodies, int(share * len(bodies))):
+        assert scripted.ask(path, json.dumps(body))[0] in (200, 400, 404), body
