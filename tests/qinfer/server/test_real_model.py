@@ -1,5 +1,6 @@
 """A trained model on two ranks calls a tool and uses its result, through each API's own client."""
 
+import ast
 import json
 
 import pytest
@@ -74,9 +75,9 @@ def test_messages(server):
     assert second.usage.cache_read_input_tokens >= full_pages_of(total)
 
 
-def test_the_middle_of_a_function_is_filled_in(server):
-    prompt, suffix = "def area(width, height):\n    ", "\n    return product\n"
-    [choice] = server.client.completions.create(
-        model="m", prompt=prompt, suffix=suffix, temperature=0, max_tokens=60
-    ).choices
-    assert ("product = width * height" in choice.text, choice.finish_reason) == (True, "stop"), choice.text
+def test_the_middle_of_a_program_is_filled_in(server):
+    prompt, suffix = "import math\n\ndef", "(radius):\n    return math.pi * radius**2\n\nprint(disc_size(2))\n"
+    fields = {"prompt": prompt, "suffix": suffix, "temperature": 0, "max_tokens": 60}
+    [choice] = server.client.completions.create(model="m", **fields).choices
+    assert ("radius" in choice.text, choice.finish_reason) == (True, "stop"), choice.text
+    assert isinstance(ast.parse(prompt + choice.text + suffix).body[-2], ast.FunctionDef)
