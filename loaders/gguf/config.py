@@ -63,7 +63,7 @@ def is_quantized(file: GgufFile) -> bool:
 def config_of(file: GgufFile) -> Settings:
     architecture = _architecture_of(file)
     keys = Keys(file, file.settings.text("general.architecture"))
-    config = {"model_type": architecture.model_type, "architectures": [f"{architecture.class_name}ForCausalLM"]}
+    config: Config = {"model_type": architecture.model_type, "architectures": [f"{architecture.class_name}ForCausalLM"]}
     config |= _shapes(keys)
     config["rope_parameters"] = _rope(keys, config)
     config |= {key: value for key, own in architecture.keys.items() if (value := keys.get(own))}

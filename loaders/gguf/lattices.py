@@ -59,7 +59,7 @@ def requantize(ggml_type: int, values: Tensor) -> QuantizedWeight:
 
 
 def _error(values: Tensor, steps: Tensor) -> Tensor:
-    return (values / steps).round_().mul_(steps).sub_(values).norm(dim=2, keepdim=True)
+    return (values / steps).round_().mul_(steps).sub_(values).square_().sum(2, keepdim=True)
 
 
 def _fitted(values: Tensor, codes: Tensor, steps: Tensor, low: Tensor) -> tuple[Tensor, Tensor]:

@@ -117,8 +117,8 @@ def _read_remote(name: str, snapshot: Path, sizes: tuple[tuple[str, int], ...]) 
 
 
 def _fetch(name: str, snapshot: Path, path: Path, offset: int, count: int) -> bytes:
-    from huggingface_hub import constants, get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+    from huggingface_hub import constants, get_session, hf_hub_url, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     url = hf_hub_url(name, path.relative_to(snapshot).as_posix(), revision=snapshot.name)
     headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}

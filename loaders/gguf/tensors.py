@@ -94,7 +94,7 @@ class Rows(NamedTuple):
     strides: tuple[int, ...] = (1,)
 
     def indices(self, places: np.ndarray) -> np.ndarray:
-        return self.first + np.asarray(self.strides) @ np.stack(np.unravel_index(places, self.shape))
+        return np.asarray(self.first + np.asarray(self.strides) @ np.stack(np.unravel_index(places, self.shape)))
 
 
 def indices_of(runs: tuple[Rows, ...], places: range) -> np.ndarray:

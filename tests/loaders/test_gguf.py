@@ -72,6 +72,13 @@ def test_a_converted_file_gives_them_on_other_ranks(converted, name):
     assert (folder / "tokenizer.json").exists()
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5", "gpt_oss"])
+def test_a_file_gives_them_in_triton(name):
+    assert error_of(DATA / f"{name}.gguf", name, 2, "triton") < 2e-3
+
+
 @pytest.mark.sweep(2)
 @pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3", LATTICE_MODEL])
 def test_a_file_of_floats_is_an_unquantized_model(tmp_path, name):

@@ -62,6 +62,7 @@ def test_a_trained_model_has_the_logits_of_transformers_and_answers(unquantized,
 def test_a_real_vocabulary_gives_the_ids_that_llama_cpp_recorded_from_the_original(name):
     path = SOURCES / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer(find_model(str(path)).download_tokenizer())
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    end = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(end).split(end)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected
