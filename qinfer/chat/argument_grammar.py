@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..engine.grammars import quoted
 from .formats import BareKeys, CallFormat, Tags
-from .lark import Lark, quoted
+from .lark import Lark
 from .request import Schema
 from .schemas import key_of, referred_to, type_of
 from .string_formats import STRING_FORMATS

@@ -1,14 +1,14 @@
 """The grammar of an answer that must call a tool, or whose calls must follow their schemas."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ..engine.grammars import quoted
 from ..loaders import first_line
 from .argument_grammar import ArgumentGrammar
 from .formats import CallFormat, Channels, Format
-from .lark import Lark, quoted
-from .request import ChatError, Schema, Tool
+from .lark import Lark
+from .request import ChatError, Tool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,7 +17,7 @@ class CallGrammar:
     added_tokens: Mapping[str, int]
     must_call: bool
     has_one_call: bool
-    text_schema: Schema | None = None  # what an answer with no call must follow
+    text_schema: str | None = None  # what an answer with no call must follow
 
     def text(self, tools: Sequence[Tool], guides_all: bool) -> str:
         """Return the grammar. Tools that are not strict take any arguments, unless `guides_all` is set."""
@@ -34,7 +34,7 @@ class CallGrammar:
         if self.must_call:
             return lark.text(padded)
         if self.text_schema is not None:
-            return lark.text(f"{padded} | {self._json_text()}")
+            return lark.text(f"{padded} | %json {self.text_schema}")
         if calls.may_be_bare:
             return lark.text(f"{series} | /\\s*[^\\s{{](?s:.*)/")
         opener = calls.opening.split()[0]
@@ -53,13 +53,9 @@ class CallGrammar:
         if not (self.has_one_call or calls.between is None):
             answer += f" ({lark.literal(reasoning.closing)} {answer})*"
         if not self.must_call:
-            text = lark.text_without(channels.ends[0]) if self.text_schema is None else self._json_text()
+            text = lark.text_without(channels.ends[0]) if self.text_schema is None else f"%json {self.text_schema}"
             answer += f" | {lark.literal(channels.text_header)} {text}"
         return f"({lark.literal(reasoning.opening)} {lark.text_then(reasoning.closing)})? ({answer})"
-
-    def _json_text(self) -> str:
-        spacing = {"x-guidance": {"whitespace_pattern": r"[ \t\n\r]{1,40}"}}
-        return f"%json {json.dumps(spacing | dict(self.text_schema or {}))}"
 
 
 def _call(lark: Lark, calls: CallFormat, tool: Tool, guides_all: bool) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from ..config.structured_outputs import StructuredOutputsParams
 from ..engine.detokenizer import Completion
 from ..engine.engine import Engine
+from ..engine.grammars import schema_text
 from ..loaders import QinferError
 from ..sampling_params import SamplingParams
 from ..text.tokenizer import Tokenizer
@@ -19,12 +21,14 @@ from .events import message_of
 from .formats import Channels, markers_in
 from .parser import Expected, FormatParser, Parser, Start
 from .prompt import Prompt
-from .request import ChatError, ChatRequest, Schema, Tool
+from .request import ChatError, ChatRequest, Tool
 from .response_template import ResponseTemplateParser
 from .template import Template
 
 # No template opens an answer with more tokens than this.
 _TAIL_TOKENS = 64
+# llguidance's errors name and quote lines of a grammar, which the user of a tool has never seen.
+_PLACE_IN_GRAMMAR = re.compile(r"^(at )?\d+\(\d+\): | \d+ \| .*")
 
 
 class Chats:
@@ -186,7 +190,8 @@ def _blame_a_tool(grammar: CallGrammar, tools: Sequence[Tool], prepare: Callable
         half = len(suspects) // 2
         suspects = suspects[:half] if fault(suspects[:half]) else suspects[half:]
     if suspects and (cause := fault(suspects)):
-        raise strict_refusal(suspects[0], cause.removeprefix("structured_outputs cannot be used: ").rpartition(". ")[0])
+        cause = cause.removeprefix("structured_outputs cannot be used: ").rpartition(". ")[0]
+        raise strict_refusal(suspects[0], _PLACE_IN_GRAMMAR.sub("", cause))
 
 
 def _callable_tools(request: ChatRequest) -> dict[str, Tool]:
@@ -200,11 +205,7 @@ def _callable_tools(request: ChatRequest) -> dict[str, Tool]:
     return {} if request.tool_choice == "none" else tools
 
 
-def _schema_of(asked: StructuredOutputsParams) -> Schema:
-    given: Any = {"type": "object"} if asked.json_object else asked.json
-    with suppress(ValueError, RecursionError):
-        schema = json.loads(given) if isinstance(given, str) else given
-        schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
-        if isinstance(schema, dict):
-            return schema
-    raise ChatError("Beside tools, the answer's format must be a JSON schema or object. Leave one out.", "tools")
+def _schema_of(asked: StructuredOutputsParams) -> str:
+    if asked.json is None and not asked.json_object:
+        raise ChatError("Beside tools, the answer's format must be a JSON schema or object. Leave one out.", "tools")
+    return schema_text(asked)

@@ -1,11 +1,10 @@
 """Builds a grammar in llguidance's Lark, in which a model's markers are its own tokens."""
 
-import json
 import re
 import time
 from collections.abc import Mapping
 
-from ..engine.grammars import MOST_CHARACTERS
+from ..engine.grammars import MOST_CHARACTERS, quoted
 from .request import ChatError
 
 _ANY = "/(?s:.*)/"
@@ -74,7 +73,3 @@ class Lark:
 
     def _expression(self, piece: str) -> str:
         return "GAP?" if piece == "\n" else f"<[{self._tokens[piece]}]>" if piece in self._tokens else quoted(piece)
-
-
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

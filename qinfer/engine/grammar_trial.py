@@ -58,8 +58,12 @@ def _try_out(tokenizer: llguidance.LLTokenizer, kind: Any, text: str) -> tuple[s
         tokenizer, grammar, log_level=0, limits=llguidance.LLParserLimits(verbose_errors=False)
     )
     matcher.compute_bitmask()
+    # An object with too many optional properties fails only at its first key.
+    for token in (token for mark in '{"' for token in tokenizer.greedy_tokenize(mark)) if kind == "json" else ():
+        if matcher.try_consume_tokens([token]):
+            matcher.compute_bitmask()
     fault = matcher.get_error().replace("<non-verbose/>", "")
-    if fault.startswith("panic"):
+    if fault.startswith("panic") or "Current row has" in fault:
         return "", "it is too large"
     return grammar, "no text can match it" if fault.startswith("NoExtension") else fault
 

@@ -21,6 +21,8 @@ from ..worker.vocabulary import Vocabulary
 MOST_CHARACTERS = 256 << 10
 # With no limit, a model that is unsure what to write may write whitespace until its tokens run out.
 _WHITESPACE = r"[ \t\n\r]{1,40}"
+# llguidance refuses these keywords even where they rule out nothing. Zod writes the first for every record.
+_NO_LIMITS = {"propertyNames": {"type": "string"}, "uniqueItems": False}
 _HOLD_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 
@@ -41,13 +43,7 @@ class Grammars:
             return self.vocabulary
 
     def compile(self, asked: StructuredOutputsParams, tokenizer: Tokenizer) -> Grammar:
-        try:
-            source = _source_of(asked)
-        except QinferError:
-            raise
-        # Python's JSON and pydantic raise errors of many kinds.
-        except Exception as error:
-            raise QinferError(f"structured_outputs has no valid JSON schema: {first_line(error):.300}.") from None
+        source = _source_of(asked)
         text, fault = self._try_out(self.read_vocabulary(tokenizer), *source)
         if fault:
             raise QinferError(f"structured_outputs cannot be used: {fault:.300}. Change or simplify it.")
@@ -116,24 +112,43 @@ def _source_of(asked: StructuredOutputsParams) -> tuple[str, str]:
         return "grammar", _within_limit(asked.grammar)
     if asked.choice is not None:
         # One terminal, since the parser allows only so many alternatives at one place.
-        choices = " | ".join(json.dumps(each, ensure_ascii=False) for each in asked.choice)
+        choices = " | ".join(map(quoted, asked.choice))
         return "lark", _within_limit(f"start: CHOICE\nCHOICE: {choices}")
+    return "json", schema_text(asked)
 
+
+def quoted(text: str) -> str:
+    """Return a literal of Lark. It is JSON's, except that it cannot hold a DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def schema_text(asked: StructuredOutputsParams) -> str:
+    """Return a JSON format as llguidance takes it, with its options in it."""
     options: Any = {"whitespace_pattern": _WHITESPACE if asked.whitespace_pattern is None else asked.whitespace_pattern}
     if asked.disable_any_whitespace:
         options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    schema = _schema(asked)
-    return "json", _within_limit(_compact(schema | {"x-guidance": options | schema.get("x-guidance", {})}))
+    try:
+        schema = _schema(asked)
+        return _within_limit(_compact(schema | {"x-guidance": options | schema.get("x-guidance", {})}))
+    except QinferError:
+        raise
+    # Python's JSON and pydantic raise errors of many kinds.
+    except Exception as error:
+        raise QinferError(f"structured_outputs has no valid JSON schema: {first_line(error):.300}.") from None
 
 
 def _schema(asked: StructuredOutputsParams) -> dict[str, Any]:
     given: Any = {"type": "object"} if asked.json is None else asked.json
     given = given.model_json_schema() if hasattr(given, "model_json_schema") else given
-    schema = json.loads(_within_limit(given if isinstance(given, str) else _compact(dict(given))))
+    schema = json.loads(
+        _within_limit(given.removeprefix("\ufeff") if isinstance(given, str) else _compact(dict(given)))
+    )
     if not isinstance(schema, dict):
         refuse("A JSON schema", schema, "an object")
-    for each in _subschemas(schema) if asked.disable_additional_properties else ():
-        if each.keys() & {"properties", "patternProperties"}:
+    for each in _subschemas(schema):
+        for key in [key for key, value in _NO_LIMITS.items() if each.get(key) == value]:
+            del each[key]
+        if asked.disable_additional_properties and each.keys() & {"properties", "patternProperties"}:
             each.setdefault("additionalProperties", False)
     return schema
 

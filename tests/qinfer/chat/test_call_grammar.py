@@ -97,8 +97,19 @@ def test_text_is_allowed_beside_strict_tools_but_not_where_a_call_is_required(en
 def test_only_a_strict_tool_is_refused_for_its_schema(engine, name, value):
     schema = {"type": "object", "properties": {"a": value}}
     assert engine.start_chat(name, tools=[tool(schema, False)], tool_choice="required")[1].params.grammar
-    with pytest.raises(ChatError, match="strict tool f cannot be used"):
+    with pytest.raises(ChatError, match="strict tool f cannot be used") as refusal:
         engine.start_chat(name, tools=[STRICT[0], tool(schema), STRICT[1]])
+    assert "GAP" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("option", "wrong"), [("disable_any_whitespace", '{"a":  1}'), ("disable_additional_properties", '{"b": 1}')]
+)
+def test_the_options_of_a_format_hold_beside_tools(engine, option, wrong):
+    sampling = {"structured_outputs": {"json": {"properties": {"a": {}}}, option: True}}
+    assert engine.answer("hermes", '{"a": 1}', sampling=sampling)[1] == "stop"
+    with pytest.raises(ForbiddenError):
+        engine.answer("hermes", wrong, sampling=sampling)
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,18 @@ def test_reasoning_is_free(write, markers, wishes, expected):
     assert write(wishes, structured_outputs=asked).replace("<pad>", "</s>") == expected.replace("<pad>", "</s>")
 
 
+@pytest.mark.parametrize(
+    ("asked", "text"),
+    [
+        ({"json": {"propertyNames": {"type": "string"}, "additionalProperties": {"uniqueItems": False}}}, '{"a":[]}'),
+        ({"json": '\ufeff{"const": 1}'}, "1"),
+        ({"choice": ["a\x7f"]}, "a\x7f"),
+    ],
+)
+def test_a_format_is_not_refused_for_its_spelling(write, asked, text):
+    assert write(text, structured_outputs=asked).startswith(text)
+
+
 def test_a_json_object_has_only_so_much_whitespace(write):
     assert write("{" + " " * 41, structured_outputs={"json_object": True}).count(" ") == 40
 
@@ -184,6 +196,7 @@ CHAIN = {"$defs": {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)} | 
         ({"json": "[]"}, "must be an object"),
         ({"json": {"const": "a" * 300_000}}, "the limit is 262144"),
         ({"json": CHAIN}, "too deeply nested"),
+        ({"json": {"type": "object", "properties": {str(n): {"type": "null"} for n in range(700)}}}, "large|over 1 s"),
         ({"regex": "a?" * 100_000}, "takes over 1 s"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"regex": "\ud800"}, "cannot be used"),
