@@ -2,6 +2,7 @@ import collections
 import gc
 import itertools
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -29,6 +30,19 @@ settings.load_profile("seeded")
 
 # Tests with a `backend` of "triton" are added to `-m gpu`.
 KERNEL_TESTS = Path(__file__).with_name("qkernels")
+# `-m gpu` runs from a checkout, on a machine that may lack these.
+MAY_BE_MISSING = ["anthropic", "auto_gptq", "bitsandbytes", "compressed_tensors", "fastapi", "gguf", "llguidance"]
+MAY_BE_MISSING += ["openai", "peft", "pydantic", "starlette", "uvicorn"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and collector.config.getoption("markexpr") == "gpu":
+        missing = re.search(r"ModuleNotFoundError: (?:No module named '|import of )(\w+)", report.longreprtext)
+        if missing and missing[1] in MAY_BE_MISSING:
+            report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"could not import '{missing[1]}'")
+    return report
 
 
 def pytest_configure(config):

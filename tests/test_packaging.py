@@ -8,6 +8,7 @@ import tomllib
 
 import pytest
 
+from tests.conftest import MAY_BE_MISSING
 from tests.processes import ROOT
 
 SOURCE_FOLDERS = ["qinfer", "loaders", "qkernels"]
@@ -19,16 +20,6 @@ llm = LLM(model=sys.argv[1], tensor_parallel_size=2, quantization="fp8")
 [output] = llm.generate(["Hello"], SamplingParams(max_tokens=3, ignore_eos=True))
 print(len(output.outputs[0].token_ids), cli.OWNER, loaders.OWNER, qinfer.__file__, qinfer.__version__)
 """
-MAY_BE_MISSING = [
-    "auto_gptq",
-    "bitsandbytes",
-    "compressed_tensors",
-    "fastapi",
-    "openai",
-    "pydantic",
-    "starlette",
-    "uvicorn",
-]
 COLLECT_WITHOUT = """
 import sys, pytest
 sys.modules.update(dict.fromkeys(sys.argv[1:]))
@@ -70,7 +61,7 @@ def test_the_gpu_tests_are_collected_without_the_server_and_the_peers():
         "router",
         "sampling",
     }
-    assert files >= {"calibration", "graph_runner", "nccl", "whole_models"}
+    assert files >= {"calibration", "graph_runner", "nccl", "whole_models", "newer_families", "host_experts"}
     assert "-as-sm" not in collected
     assert "could not import 'fastapi'" in collected
 

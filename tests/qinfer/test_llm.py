@@ -136,7 +136,7 @@ def test_an_answer_ends_with_the_context(llm):
         (lambda llm: answer(llm, "Hi", allowed_token_ids=[2], min_tokens=1), "allowed_token_ids has only"),
         (lambda llm: answer(llm, "Hi", stop="a", detokenize=False), "stop needs"),
         (lambda llm: llm.chat(["Hi"]), "list of messages"),
-        (lambda llm: llm.chat([{"role": "user", "content": [{"type": "image_url"}]}]), "content must be text"),
+        (lambda llm: llm.chat([{"role": "user", "content": [{"type": "image_url"}]}]), "image data.* only text"),
         (lambda llm: llm.chat([{"role": "user", "content": "Hi"}], chat_template="{% if %}"), "template failed"),
     ],
 )
