@@ -33,7 +33,7 @@ class MessagesReply(BlockReply):
 
     def opening_events(self) -> Iterator[Json]:
         usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
-        message = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": message}
 
     def waiting_events(self) -> list[Json]:
