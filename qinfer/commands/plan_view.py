@@ -126,7 +126,8 @@ def _facts(plan: PlanReport) -> Iterator[tuple[str, str]]:
         yield "Decode", "no estimate, since the bandwidth of the memory is not known"
     yield from _split_facts(plan)
     if state_bytes := sum(rank.state_bytes for rank in plan.ranks):
-        yield "State", f"{state_bytes / 2**20:,.0f} MiB for each sequence; the cache counts one, and two snapshots"
+        counted = "the cache counts one, two snapshots, and any that --draft reserves"
+        yield "State", f"{state_bytes / 2**20:,.0f} MiB for each sequence; {counted}"
     if experts := plan.cpu_experts:
         ram = f"{experts.ram_bytes / GIB:.1f} GiB of RAM, taken to be read at {experts.ram_bytes_per_s / 1e9:.0f} GB/s"
         yield "Experts", f"on the CPU for {experts.layers} of {experts.expert_layers} layers, with {ram}"

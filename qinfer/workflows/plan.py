@@ -42,7 +42,7 @@ class RankReport:
     total_bytes: int
     capacity_bytes: int  # the most that the rank may use
     offloaded_bytes: int
-    state_bytes: int  # of one sequence's recurrent state. `kv_bytes` holds three
+    state_bytes: int  # of one sequence's recurrent state. `kv_bytes` holds three, or more with --draft
 
 
 @dataclass(frozen=True, slots=True)
