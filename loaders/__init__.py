@@ -42,6 +42,7 @@ from .streaming import RankWeights, load_weights
 from .tensor_file import flush_to_disk
 from .weight_types import WeightTypes
 from .writers import HfWriter, ShardedWriter, Writer
+from .writers.encoding import check_no_adapter_beside
 
 __all__ = [
     "SCALE_DTYPE",
@@ -81,6 +82,7 @@ __all__ = [
     "StoredTensor",
     "WeightTypes",
     "Writer",
+    "check_no_adapter_beside",
     "embed",
     "find_adapted_model",
     "find_model",

@@ -77,7 +77,9 @@ class AdaptedModel(StoredModel):
         return own
 
     def prediction_head(self) -> StoredModel:
-        return self._base.prediction_head()
+        head = self._base.prediction_head()
+        head.spec = replace(head.spec, vocab_size=self.spec.vocab_size)
+        return head
 
     def part(self, layer: int, part: Part, expert: int | None) -> StoredPart:
         stored = self._base.part(layer, part, expert)

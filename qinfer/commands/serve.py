@@ -16,6 +16,11 @@ _PARSER_SWITCHES = ("enable_auto_tool_choice", "enable_reasoning", "exclude_tool
 _PARSER_NAMES = ("tool_call_parser", "reasoning_parser")
 
 
+def _refuse_lora_modules(context: click.Context, option: click.Parameter, value: object) -> None:
+    if value:
+        raise click.UsageError(f"In place of {option.opts[0]}, --lora ADAPTER applies one adapter to every request.")
+
+
 @click.command(cls=CommandWithLists)
 @click.argument("model", required=False)
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="0.0.0.0 is every interface.")
@@ -59,6 +64,8 @@ _PARSER_NAMES = ("tool_call_parser", "reasoning_parser")
 @click.option("--allow-credentials", is_flag=True, hidden=True)
 @click.option("--seed", type=int, metavar="S", help="For requests that have no seed.")
 @model_options
+@click.option("--enable-lora", is_flag=True, callback=_refuse_lora_modules, expose_value=False, hidden=True)
+@click.option("--lora-modules", callback=_refuse_lora_modules, expose_value=False, hidden=True)
 @ignored_options(_PARSER_SWITCHES, _PARSER_NAMES)
 @ignored_options((*_ROUTE_SWITCHES, *SWITCHES, *(f"no_{name}" for name in (*SWITCHES, "enable_lora"))), WITH_VALUES)
 def serve(

@@ -77,6 +77,8 @@ LACKING_IN_STRUCTURED_OUTPUTS: OffValues = {
     "structural_tag": (),
 }
 
+_INSTEAD = dict.fromkeys(("enable_lora", "lora_request"), "LLM(lora=ADAPTER) applies one adapter to every request.")
+
 
 def is_off(value: object, off_values: tuple[object, ...]) -> bool:
     # An array would be compared item by item.
@@ -89,5 +91,6 @@ def without_idle(keywords: Mapping[str, Any], lacking: OffValues) -> dict[str, A
         if name in lacking and not is_off(value, lacking[name]):
             from ..loaders import QinferError  # here, because it imports PyTorch and `qinfer --help` imports this file
 
-            raise QinferError(f"qinfer has no option {name}, so it takes that only switched off. Leave it out.")
+            way_out = _INSTEAD.get(name, "Leave it out.")
+            raise QinferError(f"qinfer has no option {name}, so it takes that only switched off. {way_out}")
     return {name: value for name, value in keywords.items() if name not in lacking}

@@ -89,9 +89,8 @@ def open_model(
     model.tokenizer_folder = tokenizer_folder
     layer_kind(model.spec, options)
     model.check_layers()
-    if must_fit:
-        with_draft(model, options, downloads=True)
-    return source.adapter.applied_to(model) if source.adapter else model
+    model = source.adapter.applied_to(model) if source.adapter else model
+    return with_draft(model, options, downloads=True) if must_fit else model
 
 
 def plan_load(model: StoredModel, options: Options, machines: Sequence[Machine] | None = None) -> LoadPlan:

@@ -4,7 +4,17 @@ from dataclasses import replace
 
 from ..config.options import GptqOptions, Options
 from ..gptq.calibration import Calibration
-from ..loaders import HfWriter, QinferError, ShardedWriter, Sizer, StoredModel, Writer, read_spec
+from ..loaders import (
+    HfWriter,
+    QinferError,
+    ShardedWriter,
+    Sizer,
+    StoredModel,
+    Writer,
+    check_no_adapter_beside,
+    open_headers_only,
+    read_spec,
+)
 from ..planning.formats import format_name, gptq_scheme, needs_calibration, weight_types
 from ..planning.load_plan import checked_spec, find_source, open_model
 from ..planning.ranks import plan_ranks
@@ -36,6 +46,8 @@ def convert(options: Options, out: str, as_hf: bool = False, force: bool = False
         HfWriter.check_family(spec := checked_spec(source, options))
         if needs_calibration(spec, options):
             HfWriter.check_calibration(spec, gptq_scheme(_unrotated(options).gptq).kind)
+    if source.adapter and source.lacks_weights():
+        check_no_adapter_beside(open_headers_only(source, checked_spec(source, options)))
     model = open_model(source, options, must_fit=False)
     destination.check(source.folder, [*other_inputs, model.tokenizer_folder])  # now with the files that were downloaded
 

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from qinfer import QinferError
@@ -13,7 +14,8 @@ from qinfer.loaders.formats import StoredMatrix
 from qinfer.loaders.lora.config import LoraConfig
 from qkernels import InputTransform
 from tests.adapters import ALL_LINEAR, STACKED, WEIGHTS, edit, write_adapter
-from tests.models import edited_copy, oracle, oracle_logits, prompt_ids, relative_error
+from tests.gguf_files import DATA
+from tests.models import LLAMA3_ROPE, edited_copy, oracle, oracle_logits, prompt_ids, relative_error
 from tests.qinfer.model.test_newer_families import mxfp4  # noqa: F401
 from tests.quantizers import bitsandbytes, fp8, gptq, quantized_copy
 from tests.ranks import logits_of, plans_of
@@ -66,7 +68,7 @@ MERGED = {
 
 
 @pytest.mark.parametrize("case", MERGED)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 def test_an_adapter_is_merged_into_a_16_bit_model(tiny, tmp_path, case):
     model, settings = MERGED[case]
     reference = write_adapter(tiny(model), tmp_path, **settings)
@@ -77,7 +79,8 @@ def test_an_adapter_is_merged_into_a_16_bit_model(tiny, tmp_path, case):
     assert (plan.model.head is None) >= settings.get("ensure_weight_tying", False)
 
 
-@pytest.mark.parametrize("quantization", ["nf4", "int4", pytest.param("fp8", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("quantization", ["int4", "nf4", "fp8"])
+@pytest.mark.sweep(3)
 def test_merging_comes_before_quantizing(tiny, tmp_path, converted, quantization):
     adapter, base = tmp_path / "adapter", tiny("llama-ragged")
     write_adapter(base, adapter, target_modules=ALL_LINEAR).merge_and_unload().save_pretrained(tmp_path / "merged")
@@ -87,6 +90,7 @@ def test_merging_comes_before_quantizing(tiny, tmp_path, converted, quantization
         assert relative_error(logits, expected) < 2e-3
 
 
+@pytest.mark.slow
 def test_merging_changes_no_size_and_no_rank_count_changes_the_result(tiny, tmp_path):
     write_adapter(tiny("mistral"), tmp_path)
     [[plain], [merged]] = (plans_of(each, torch.float16, quantization="nf4")[1] for each in (tiny("mistral"), tmp_path))
@@ -98,7 +102,7 @@ def test_merging_changes_no_size_and_no_rank_count_changes_the_result(tiny, tmp_
 @pytest.mark.parametrize(
     "case", ["biases", "tied tables saved apart", "only the tied head", "a larger, tied vocabulary"]
 )
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 def test_convert_writes_the_merged_model(tiny, tmp_path, converted, case):
     model, settings = MERGED[case]
     base = tmp_path / "base"
@@ -109,6 +113,7 @@ def test_convert_writes_the_merged_model(tiny, tmp_path, converted, case):
     assert relative_error(oracle_logits(exported, PROMPT), oracle_logits(reference, PROMPT)) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_gptq_calibrates_the_merged_model(tiny, tmp_path, converted):
     reference = write_adapter(tiny("mistral"), tmp_path / "adapter", target_modules=ALL_LINEAR)
     (text := tmp_path / "ids.json").write_text(json.dumps(prompt_ids(tiny("mistral"), 512)))
@@ -148,7 +153,7 @@ def quantized_with_adapter(tiny, tmp_path, case):
 
 
 @pytest.mark.parametrize("case", BESIDE)
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(5)
 def test_an_adapter_runs_beside_quantized_matrices(tiny, tmp_path, case):
     base, adapter, reference = quantized_with_adapter(tiny, tmp_path, case)
     assert_matches(base, adapter, reference, [(1, "cpu"), (3, "cpu"), (5, "torch")])
@@ -157,6 +162,20 @@ def test_an_adapter_runs_beside_quantized_matrices(tiny, tmp_path, case):
     assert any(key.endswith(".lora_a") for key in plan.slices.matrices)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+@pytest.mark.sweep(2)
+def test_an_adapter_runs_beside_a_gguf_file(tmp_path, name):
+    """llama.cpp reorders Llama's queries and keys, and the adapter has them in their first order."""
+    decoded = transformers.AutoModelForCausalLM.from_pretrained(DATA, gguf_file=f"{name}.gguf", dtype=torch.float32)
+    if name == "llama":  # transformers does not read the file's scaling of RoPE
+        decoded.config.rope_parameters = LLAMA3_ROPE
+    decoded.save_pretrained(tmp_path / "decoded")
+    settings = {"target_modules": [*ALL_LINEAR, "lm_head"], "save_embedding_layers": False}
+    reference = write_adapter(tmp_path / "decoded", tmp_path / "adapter", **settings)
+    assert_matches(DATA / f"{name}.gguf", tmp_path / "adapter", reference)
+
+
+@pytest.mark.slow
 def test_an_adapter_runs_beside_mxfp4_experts(mxfp4, tmp_path):  # noqa: F811
     released, plain = mxfp4
     assert_matches(released, tmp_path, write_adapter(plain, tmp_path, target_modules=["q_proj"], **STACKED))
@@ -188,6 +207,7 @@ def test_an_adapter_runs_beside_quantized_matrices_in_triton(tiny, tmp_path, cas
         ("qwen3_moe", STACKED | {"target_modules": ["o_proj", *TABLES], "save_embedding_layers": False}),
     ],
 )
+@pytest.mark.sweep(2)
 def test_an_adapter_runs_beside_rotated_matrices(tiny, tmp_path, converted, model, settings):
     """transformers gets the values that the rotated matrices stand for."""
     base = converted(tiny(model), quantization="int4", quantize_head=True, tensor_parallel_size=2)

@@ -1,10 +1,12 @@
 """Finding an adapter and its base, on disk and on the stand-in for the Hub, as the commands and `LLM` do."""
 
+import click
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from qinfer import LLM, QinferError, SamplingParams
+from qinfer.commands.serve import serve
 from qinfer.config.options import parse_options
 from qinfer.planning.load_plan import find_source, open_model
 from qinfer.workflows.convert import convert
@@ -30,8 +32,9 @@ def adapter(written, tmp_path):
 
 
 @pytest.fixture
-def published(hub, client, adapter):  # noqa: F811
+def published(hub, client, adapter, monkeypatch):  # noqa: F811
     """The stand-in has the adapter as owner/model."""
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", f"http://127.0.0.1:{hub.server_port}")
     hub.files = {path.name: path.read_bytes() for path in adapter.iterdir()} | {"training_args.bin": b"no"}
     return hub
 
@@ -41,6 +44,7 @@ def opened(model, **keywords):
     return open_model(find_source(options), options)
 
 
+@pytest.mark.slow
 def test_workers_run_an_adapter_beside_a_quantized_model(tiny, tmp_path):
     """Decoding is replayed from a recorded step."""
     base, decoded = quantized_copy(tiny("llama"), tmp_path, *gptq())
@@ -54,7 +58,6 @@ def test_workers_run_an_adapter_beside_a_quantized_model(tiny, tmp_path):
 
 def test_an_adapter_on_the_hub_finds_its_base_and_then_works_offline(published, written, tiny, monkeypatch):
     _, prompt, expected = written
-    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", f"http://127.0.0.1:{published.server_port}")
     report = forecast(parse_options(tiny("llama"), lora="owner/model"), "1xT4")
     assert "--lora owner/model" in report.command
     assert published.fetched == {CONFIG}
@@ -80,6 +83,20 @@ def test_an_adapter_for_another_model_is_refused_before_the_base_is_fetched(publ
     with pytest.raises(QinferError, match="made for this model"):
         opened("owner/model", lora=adapter)
     assert published.fetched == {"config.json"}
+
+
+def test_convert_refuses_a_quantized_base_before_it_is_fetched(published, adapter, tiny, tmp_path):
+    quantized, _ = quantized_copy(tiny("llama"), tmp_path, *gptq())
+    published.files = {path.name: path.read_bytes() for path in quantized.iterdir()}
+    with pytest.raises(QinferError, match="cannot be merged"):
+        convert(parse_options("owner/model", lora=adapter), str(tmp_path / "out"))
+    assert published.fetched == {"config.json"}
+
+
+@pytest.mark.parametrize("words", [["--enable-lora"], ["--lora-modules", "a=folder"]], ids=str)
+def test_the_flags_of_vllm_point_to_ours(words):
+    with pytest.raises(click.UsageError, match="--lora ADAPTER"):
+        serve.main(["model", *words], standalone_mode=False)
 
 
 def test_an_adapters_own_tokenizer_is_used(adapter, tiny):

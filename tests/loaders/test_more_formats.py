@@ -89,7 +89,7 @@ def compressed_floats(presets):
     ("model", "presets"),
     [
         ("qwen3_moe", {"experts": "NVFP4", "self_attn": "FP8_DYNAMIC", "mlp": "MXFP4", "lm_head": "NVFP4"}),
-        ("mistral", {"_proj": "MXFP4"}),
+        pytest.param("mistral", {"_proj": "MXFP4"}, marks=pytest.mark.slow),
         pytest.param("phi3", {"_proj": "NVFP4"}, marks=pytest.mark.slow),
     ],
 )
@@ -140,6 +140,7 @@ def test_nvfp4_tensors_that_cannot_be_obeyed_are_named(tiny, tmp_path, suffix, d
     [{"load_in_4bit": True}, {"load_in_4bit": True, "bnb_4bit_use_double_quant": True}, {"load_in_8bit": True}],
     ids=["fp4", "fp4 nested", "int8"],
 )
+@pytest.mark.sweep(2)
 def test_bitsandbytes_as_transformers_saves_it(tiny, tmp_path, converted, settings):
     pytest.importorskip("bitsandbytes")
     folder, load = tmp_path / "model", transformers.AutoModelForCausalLM.from_pretrained
@@ -213,7 +214,7 @@ PUBLISHED = {
 
 
 @pytest.mark.parametrize("case", PUBLISHED)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(7)
 def test_the_newer_families_open_as_they_are_published(tiny, tmp_path, converted, case):
     model, make, chosen = PUBLISHED[case]
     quantized, decoded = quantized_copy(tiny(model), tmp_path, *make(), chosen)

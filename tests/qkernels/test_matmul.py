@@ -63,6 +63,7 @@ def test_matmul_is_that_of_the_decoded_weight(backend, dtype, kind, rows, column
 
 
 @pytest.mark.parametrize(("tokens", "rows", "wide"), [(1, 48, False), (3, 83, True), (70, 83, False), (2, 5, False)])
+@pytest.mark.sweep(3, of="triton")
 def test_a_thin_matrix_adds_its_product_once_to_each_row(backend, dtype, tokens, rows, wide):
     torch.manual_seed(0)
     values, outer = torch.randn(rows, 24).to(dtype), torch.float32 if wide else dtype
