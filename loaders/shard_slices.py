@@ -11,12 +11,12 @@ from typing import Literal
 
 import torch
 
-from qkernels import CODECS, COLUMN_TILE, Groups, RaggedGroups, WeightKind, WeightLayout
+from qkernels import CODECS, COLUMN_TILE, Block, Groups, RaggedGroups, WeightKind, WeightLayout
 
 from .blocks import LinearSpec, Part
 from .formats import DecodedMatrix, Module, StoredMatrix
 from .formats.rotated import RotatingMatrix, part_of, rotated_layout, rotated_width
-from .lora.beside import FirstFactor, SecondFactor, first_ranks
+from .lora.beside import FirstFactor, SecondFactor, blocks_of, rank_spans
 from .model import StoredModel, StoredPart
 from .shard import LayerShard, Shard
 from .stored import MISMATCH, StoredTensor
@@ -54,6 +54,7 @@ class SegmentSlice:
     input: Literal["direct", "sorted", "ragged"]
     layout: WeightLayout
     row_major: bool = False  # as in `LinearSpec`
+    blocks: tuple[Block, ...] = ()  # where an adapter's B is not zero
 
     @property
     def nbytes(self) -> int:
@@ -237,7 +238,7 @@ class ShardPlanner:
     ) -> None:
         """Add A for the rank's columns and B for its rows, each in the order of the matrix that they run beside."""
         updates, matrix = self._model.updates_beside(layer, linear, expert), pieces[0][0]
-        rank, places = self._model.rank_beside(layer, linear), first_ranks(updates)
+        rank, spans = self._model.rank_beside(layer, linear), rank_spans(updates)
         width, factors = linear.columns.size, None
         if matrix.layout.codec.is_rotated:
             width, columns = matrix.layout.columns, _in_tiles(columns) if columns else columns
@@ -245,13 +246,15 @@ class ShardPlanner:
             factors = self._model.factors(layer, linear), range(first, first + width)
         order = matrix if input_is_sorted and matrix.is_reordered else None
         module, layout = Module(key, (rank,), linear.columns.size), WeightLayout("dense", rank, width, torch.float32)
-        a = FirstFactor(module, layout, tuple(places), order, factors)
+        a = FirstFactor(module, layout, tuple(spans.items()), order, factors)
         self._add_matrix(f"{key}.lora_a", [(a, RowSlice(0, range(rank)))], columns)
         b = [
-            (SecondFactor.of(Module(key, (height.size,), rank), update, places), replace(rows, first_row=0))
+            (SecondFactor.of(Module(key, (height.size,), rank), update, spans), replace(rows, first_row=0))
             for (_, height), (_, rows), update in zip(linear.parts, pieces, updates, strict=True)
         ]
         self._add_matrix(f"{key}.lora_b", b, range(rank))
+        blocks = blocks_of(updates, [len(rows.kept) for _, rows in pieces])
+        self.slices.matrices[f"{key}.lora_b"] = (replace(self.slices.matrices[f"{key}.lora_b"][0], blocks=blocks),)
 
     def _sorted_like(self, layer: int, expert: int | None, linear: LinearSpec) -> StoredMatrix | None:
         reader = self._model.part(layer, linear.sorted_like, expert).matrix if linear.sorted_like else None

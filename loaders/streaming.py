@@ -55,7 +55,7 @@ def _allocate(held: SegmentSlice, backend: Backend, arena: Arena) -> Iterator[tu
         zero_columns = (0, 0)
     if held.input == "direct":
         matrix = (TorchBackend() if held.row_major else backend).allocate(held.layout, arena)
-        yield WeightSegment(matrix, None, zero_columns), held.pieces
+        yield WeightSegment(matrix, None, zero_columns, held.blocks), held.pieces
         return
     orders = torch.stack([_input_order(source, held.columns) for source, _ in held.pieces]).to(
         arena.device, ORDER_DTYPE

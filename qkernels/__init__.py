@@ -32,7 +32,7 @@ from .fused_weight import FusedWeight, WeightSegment
 from .groups import WHOLE_ROW, Groups, RaggedGroups
 from .hadamard import HADAMARD_BLOCK, InputTransform, hadamard
 from .latent import LatentAttention
-from .matrix import Matrix
+from .matrix import Block, Matrix
 from .packing import pack_nibbles, unpack_nibbles
 from .quantize import quantize_as, quantize_fp8, quantize_nf4, quantize_rotated
 from .reference import TorchBackend
@@ -69,6 +69,7 @@ __all__ = [
     "AttentionShape",
     "Backend",
     "BackendName",
+    "Block",
     "CacheKind",
     "CacheLayout",
     "ClampedSwiglu",

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .matrix import AddingMatrix, InPlaceMatrix, Matrix
+from .matrix import AddingMatrix, Block, InPlaceMatrix, Matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +16,7 @@ class WeightSegment:
     matrix: Matrix
     input_order: Tensor | None
     zero_columns: tuple[int, int]
+    blocks: tuple[Block, ...] = ()  # for `add_product`
 
     @property
     def matrix_bytes(self) -> int:
@@ -64,8 +65,8 @@ class FusedWeight:
         """Add x @ W.T to `result`. The weight must be a single dense segment."""
         [segment] = self.segments
         assert isinstance(segment.matrix, AddingMatrix)
-        if result.numel():
-            segment.matrix.add_product(result, x)
+        if segment.blocks and len(x):
+            segment.matrix.add_product(result, x, segment.blocks)
 
     def read_rows(self, rows: Tensor) -> Tensor:
         """Look up rows of an embedding, which must be a single segment with whole rows and no input order."""

@@ -1,7 +1,8 @@
 """A weight in the order that one backend reads best."""
 
 from abc import ABC, abstractmethod
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -34,9 +35,19 @@ class InPlaceMatrix(ABC):
         """Write x @ W.T to `result`, which may be some columns of a wider tensor. It has x's dtype, or float32."""
 
 
+class Block(NamedTuple):
+    """Some columns of a matrix, which begin and end at multiples of 4, and are zero outside these rows."""
+
+    rows: range
+    columns: range
+
+
 class AddingMatrix(ABC):
     """A dense matrix may derive from this. Its product is then added to another with no tensor or pass of its own."""
 
     @abstractmethod
-    def add_product(self, result: Tensor, x: Tensor) -> None:
-        """Add x @ W.T to contiguous `result`. Both have the matrix's dtype, or float32."""
+    def add_product(self, result: Tensor, x: Tensor, blocks: Sequence[Block]) -> None:
+        """Add x @ W.T to contiguous `result`. Both have the matrix's dtype, or float32.
+
+        The matrix is zero outside the blocks, which are not empty and share no column. A kernel may skip the rest.
+        """

@@ -24,7 +24,7 @@ from .experts import (
 from .fused_weight import FusedWeight
 from .hadamard import InputTransform
 from .latent import LatentAttention
-from .matrix import AddingMatrix, Matrix
+from .matrix import AddingMatrix, Block, Matrix
 from .reference_attention import attend, rotate_and_cache
 from .reference_delta import delta_rule
 from .reference_latent import latent_attention
@@ -75,7 +75,7 @@ class RowMajorMatrix(AddingMatrix):
             result[:, band] = F.linear(x, self.weight.slice_rows(band).decode())
         return result
 
-    def add_product(self, result: Tensor, x: Tensor) -> None:
+    def add_product(self, result: Tensor, x: Tensor, blocks: Sequence[Block]) -> None:
         assert isinstance(self.weight, DenseWeight)
         result.addmm_(x, self.weight.values.T.to(x.dtype))
 

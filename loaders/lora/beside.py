@@ -4,50 +4,57 @@ A fused layer has one pair too. A holds its modules' As one below the other, and
 its module's columns.
 """
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 import torch.nn.functional as F
 
-from qkernels import DenseWeight, Weight, WeightLayout, hadamard
+from qkernels import Block, DenseWeight, Weight, WeightLayout, hadamard
 
 from ..formats import Module, StoredMatrix
 from ..stored import StoredTensor
 from .update import LowRank, Update
 
-# The C matmul is quickest if the width is a multiple of this.
+# The C matmul takes blocks and matrices whose widths are multiples of this.
 _RANK_UNIT = 8
 
 
-def first_ranks(updates: Iterable[Update | None]) -> Mapping[LowRank, int]:
-    """Return each product's first row in A. Parts of one module share theirs."""
-    places: dict[LowRank, int] = {}
-    for update in updates:
-        if update and update.low_rank:
-            places.setdefault(update.low_rank, sum(each.rank for each in places))
-    return places
+def rank_spans(updates: Iterable[Update | None]) -> Mapping[LowRank, range]:
+    """Return each product's rows in A, padded with zeros. Parts of one module share theirs."""
+    spans, first = dict[LowRank, range](), 0
+    for product in dict.fromkeys(update.low_rank for update in updates if update and update.low_rank):
+        spans[product] = range(first, first := first + product.rank + -product.rank % _RANK_UNIT)
+    return spans
 
 
 def joint_rank(updates: Iterable[Update | None]) -> int:
-    rank = sum(each.rank for each in first_ranks(updates))
-    return rank + -rank % _RANK_UNIT
+    return sum(map(len, rank_spans(updates).values()))
+
+
+def blocks_of(updates: Sequence[Update | None], heights: Sequence[int]) -> tuple[Block, ...]:
+    """Return where B is not zero, if it has so many rows of each part."""
+    starts, blocks = [0, *itertools.accumulate(heights)], []
+    for product, span in rank_spans(updates).items():
+        parts = [at for at, update in enumerate(updates) if update and update.low_rank == product]
+        blocks.append(Block(range(starts[parts[0]], starts[parts[-1] + 1]), span))
+    return tuple(block for block in blocks if block.rows)
 
 
 @dataclass(frozen=True)
 class FirstFactor(StoredMatrix):
     """A, made to read the input as the quantized matrix gets it: sorted like its columns, or rotated."""
 
-    products: tuple[LowRank, ...]
+    products: tuple[tuple[LowRank, range], ...]
     sorted_like: StoredMatrix | None
     input_factors: tuple[StoredTensor, range] | None
 
     def read_rows(self, rows: range, device: torch.device) -> Weight:
         values = torch.zeros(self.layout.rows, self.module.columns, dtype=torch.float32, device="cpu")
-        if self.products:
-            stacked = torch.cat([each.read_a() for each in self.products])
-            values[: len(stacked)] = stacked
+        for product, span in self.products:
+            values[span.start : span.start + product.rank] = product.read_a()
         values = values[rows.start : rows.stop]
         if self.sorted_like:
             values = values[:, self.sorted_like.column_order()]
@@ -65,9 +72,9 @@ class SecondFactor(StoredMatrix):
     first_rank: int
 
     @classmethod
-    def of(cls, module: Module, update: Update | None, places: Mapping[LowRank, int]) -> Self:
+    def of(cls, module: Module, update: Update | None, spans: Mapping[LowRank, range]) -> Self:
         layout = WeightLayout("dense", module.rows, module.columns, torch.float32)
-        return cls(module, layout, update, places[update.low_rank] if update and update.low_rank else 0)
+        return cls(module, layout, update, spans[update.low_rank].start if update and update.low_rank else 0)
 
     def read_rows(self, rows: range, device: torch.device) -> Weight:
         values = torch.zeros(len(rows), self.layout.columns, dtype=torch.float32, device="cpu")

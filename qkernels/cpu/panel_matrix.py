@@ -1,6 +1,7 @@
 """A weight in the order that the C matmul reads, which c/panels.h describes."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from ..codecs import GRID_KINDS
 from ..codecs.blocks import BlockCodec, NestedCodec
 from ..codecs.grid import GridCodec
 from ..groups import WHOLE_ROW, Groups
-from ..matrix import AddingMatrix
+from ..matrix import AddingMatrix, Block
 from ..weights import DenseWeight, Rows, Weight, WeightLayout
 from .graph import KernelLauncher
 from .library import FLOAT_TYPES, Argument, Codes
@@ -105,9 +106,11 @@ class PanelMatrix(AddingMatrix):
         self._launcher("multiply", *self.fields, result, x.contiguous(), tokens, room)
         return result
 
-    def add_product(self, result: Tensor, x: Tensor) -> None:
+    def add_product(self, result: Tensor, x: Tensor, blocks: Sequence[Block]) -> None:
         room = self._launcher.empty((len(x), self.layout.columns + _X_PADDING), torch.float32)
-        self._launcher("add_product", *self.fields, result, x.contiguous(), len(x), room)
+        for rows, columns in blocks:
+            block = rows.start, rows.stop, columns.start, columns.stop
+            self._launcher("add_product", *self.fields, result, x.contiguous(), len(x), room, *block)
 
 
 def _arrays(weight: Weight, layout: WeightLayout) -> list[Argument]:

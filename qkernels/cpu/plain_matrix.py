@@ -1,8 +1,11 @@
 """A dense matrix that is too short or too odd for panels, such as a shared expert's gate. c/row_major.h reads it."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from ..matrix import Block
 from ..reference import RowMajorMatrix
 from ..weights import Rows, Weight
 from .panel_matrix import _X_PADDING, PanelMatrix
@@ -30,5 +33,5 @@ class PlainMatrix(PanelMatrix):
         self._launcher("multiply_row_major", *self.fields, result, x.contiguous(), tokens, room)
         return result
 
-    def add_product(self, result: Tensor, x: Tensor) -> None:
+    def add_product(self, result: Tensor, x: Tensor, blocks: Sequence[Block]) -> None:
         result.add_(self.multiply(x))

@@ -5,6 +5,7 @@ import torch
 
 from qkernels import (
     WHOLE_ROW,
+    Block,
     CpuBackend,
     DenseWeight,
     FusedWeight,
@@ -62,15 +63,18 @@ def test_matmul_is_that_of_the_decoded_weight(backend, dtype, kind, rows, column
     assert_multiplies(backend, weight.slice_columns(range(columns + -columns % 64)), values, dtype, tokens)
 
 
-@pytest.mark.parametrize(("tokens", "rows", "wide"), [(1, 48, False), (3, 83, True), (70, 83, False), (2, 5, False)])
+@pytest.mark.parametrize(("tokens", "rows", "wide"), [(1, 48, False), (3, 83, True), (9, 600, False), (2, 5, False)])
 @pytest.mark.sweep(3, of="triton")
 def test_a_thin_matrix_adds_its_product_once_to_each_row(backend, dtype, tokens, rows, wide):
     torch.manual_seed(0)
     values, outer = torch.randn(rows, 24).to(dtype), torch.float32 if wide else dtype
+    # The blocks meet inside a panel.
+    blocks = Block(range(rows // 2), range(8)), Block(range(rows // 2, rows - 1), range(8, 24))
+    values[rows // 2 :, :8] = values[: rows // 2, 8:] = values[-1] = 0
     x, before = torch.randn(tokens, 24).to(outer), torch.randn(tokens, rows).to(outer)
     matrix, result = backend.allocate(WeightLayout("dense", rows, 24, dtype), DEVICE), before.to(DEVICE, copy=True)
     matrix.write_rows(slice(0, rows), DenseWeight(values.to(DEVICE)))
-    matrix.add_product(result, x.to(DEVICE))
+    matrix.add_product(result, x.to(DEVICE), blocks)
     assert relative_error(result, before.float() + x.float() @ values.float().T) < TOLERANCES[outer]
 
 

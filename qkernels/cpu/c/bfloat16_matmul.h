@@ -74,7 +74,6 @@ static void multiply_bfloat16_panels(const Product *p, count first, count stop) 
             multiply_bfloat16(taken, p, &pass);
         }
         write_totals(p, &a, totals[0], 0, tokens);
-        if (i + apart < stop)
-            write_totals(p, &b, totals[1], 0, tokens);
+        write_totals(p, &b, totals[1], 0, tokens);
     }
 }

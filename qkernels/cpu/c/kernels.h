@@ -18,6 +18,7 @@
 #include "delta.h"
 #include "router.h"
 #include "row_major.h"
+#include "add_product.h"
 #include "experts.h"
 #include "pointwise.h"
 #include "quantize.h"

@@ -26,7 +26,7 @@ static Product product_of(const Multiply *a) {
     const count block = block_of(m, a->x.type);
     const bool needs_tiles = block ? ONLY_TILES_BLOCKS && has_scheme(m) : m->codes.type > FP8 || m->shared < 32;
     const count few = m->codes.type == BFLOAT16 ? BFLOAT16_TOKENS : FEW_TOKENS;
-    return (Product){*a, block, 4 * (m->columns + X_PADDING), needs_tiles || a->tokens > few, false};
+    return (Product){*a, block, 4 * (m->columns + X_PADDING), needs_tiles || a->tokens > few};
 }
 
 INLINE bool takes_blocks(const Product *p) { return p->block && has_scheme(&p->given.matrix); }
@@ -74,17 +74,11 @@ static void multiply_panel_sets(const void *job, count first, count stop) {
     multiply_panels(p, first * size, MIN(stop * size, panel_count_of(&p->given.matrix)));
 }
 
-static void multiply_on_threads(const Multiply *a, bool adds) {
+KERNEL(multiply, Multiply) {
     const Matrix *m = &a->matrix;
-    Product product = product_of(a);
-    product.adds = adds;
+    const Product product = product_of(a);
     const count panel_bytes = LANES * m->columns * m->bits / 8;
     const count sets = CEIL_DIV(panel_count_of(m), panels_at_once(&product));
     share_out(prepare_tokens, &product, a->tokens, 32768 / m->columns);
     share_out(multiply_panel_sets, &product, sets, product.is_tiled ? 1 : CEIL_DIV(16384, panel_bytes));
 }
-
-KERNEL(multiply, Multiply) { multiply_on_threads(a, false); }
-
-// result += x @ W.T, for a dense matrix.
-KERNEL(add_product, Multiply) { multiply_on_threads(a, true); }

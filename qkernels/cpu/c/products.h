@@ -26,7 +26,6 @@ typedef struct {
     count block;     // of columns that share a scale of x; 0 for float32
     count x_stride;  // in bytes
     bool is_tiled;
-    bool adds;  // to what the result holds
 } Product;
 
 INLINE void prefetch(const char *codes, count bytes) {
@@ -67,14 +66,7 @@ COMPILED_ONCE void write_totals(const Product *p, const Panel *panel, const floa
                                 count tokens) {
     const Array result = p->given.result;
     const count rows = p->given.matrix.rows, place = first_token * rows + panel->first_row;
-    if (p->adds)
-        for (count t = 0; t < tokens; t++) {
-            floats sums;
-            read_floats((float *)&sums, result, place + t * rows, panel->height);
-            sums += totals[t];
-            write_floats(result, place + t * rows, (const float *)&sums, panel->height);
-        }
-    else if (panel->height == LANES)
+    if (panel->height == LANES)
         FOR_TYPE(result.type, write_whole_totals, element(result, place), rows, totals, tokens);
     else
         for (count t = 0; t < tokens; t++)
