@@ -104,8 +104,10 @@ class Bitsandbytes(Format):
     def read(cls, settings: Settings) -> Self:
         if "pack_dtype" in settings:
             settings.refuse("pack_dtype", "absent: qinfer does not read GPTQModel's own layout for bitsandbytes")
-        kind = "llm-int8" if settings.flag("load_in_8bit") else settings.one_of("bnb_4bit_quant_type", LEVELS, "nf4")
-        return cls(kind, read_patterns(settings, "llm_int8_skip_modules"))
+        skipped = read_patterns(settings, "llm_int8_skip_modules")
+        if settings.flag("load_in_8bit"):
+            return cls("llm-int8", skipped)
+        return cls(settings.one_of("bnb_4bit_quant_type", LEVELS, "nf4"), skipped)
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -139,7 +139,8 @@ class CompressedTensors(Format):
         # A group that names the module wins over one for every linear module.
         named = (each for each in self.groups if is_listed(module.name, each.targets))
         general = (each for each in self.groups if "Linear" in each.targets or not each.targets)
-        return (next(named, None) or next(general, None) or super()).usual_layout(module, dtype)
+        group = next(named, None) or next(general, None)
+        return group.usual_layout(module, dtype) if group else super().usual_layout(module, dtype)
 
     def lists_head(self, head: str) -> bool:
         return any(is_listed(head, each.targets) for each in self.groups)

@@ -105,7 +105,7 @@ class _Matcher:
             raise update.low_rank.a.error(f'is for a module that "{key}" leaves out', "Correct that key.")
         roles.pop("original", None)
         original_bias = roles.pop("original_bias", None)
-        bias, added = roles.pop("bias", original_bias), update.low_rank and roles.pop("added_bias", None)
+        bias, added = roles.pop("bias", original_bias), roles.pop("added_bias", None) if update.low_rank else None
         for tensor in filter(None, (bias, added)):
             if not self._spec.biased_parts.issuperset(parts):
                 way_out = 'qinfer takes "bias" and "lora_bias" only for modules that have a bias in the base model.'

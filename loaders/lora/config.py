@@ -90,7 +90,7 @@ class LoraConfig:
     def why_not_targeted(self, module: str) -> str | None:
         """Return the key that leaves out this linear module, whose tensors PEFT would then pass over."""
         layers, index = self.settings.integers("layers_to_transform"), re.search(r"\.(\d+)\.", module)
-        everything = (None, "all-linear", [])
+        everything: tuple[object, ...] = (None, "all-linear", [])
         if self._selects("exclude_modules", module):
             return "exclude_modules"
         if not (self._selects("target_modules", module) or self.settings.get("target_modules") in everything):
@@ -108,7 +108,7 @@ class LoraConfig:
         key = "trainable_token_indices"
         if not isinstance(by_module := self.settings.get(key), Mapping):
             return self.settings.integers(key)
-        own = next((indices for name, indices in by_module.items() if module.endswith(name)), [])
+        own: object = next((indices for name, indices in by_module.items() if module.endswith(name)), [])
         return Settings(self.settings.path, {key: own}).integers(key)
 
     def _overridden(self, key: str, patterns_key: str, name: str) -> tuple[Settings, str]:

@@ -35,8 +35,9 @@ class MergedMatrix(StoredMatrix):
     def read_rows(self, rows: range, device: torch.device) -> Weight:
         weight = read_quantized(self.layout, rows, lambda band: self._merged(band, device))
         # NF4's scales have the type of the stored weights, whatever the backend or the writer.
-        is_nf4 = isinstance(weight, QuantizedWeight) and weight.kind == "nf4"
-        return replace(weight, scales=weight.scales.to(self.layout.dtype)) if is_nf4 else weight
+        if isinstance(weight, QuantizedWeight) and weight.kind == "nf4":
+            return replace(weight, scales=weight.scales.to(self.layout.dtype))
+        return weight
 
     def _merged(self, band: range, device: torch.device) -> Tensor:
         values = self.source.read_unsorted(band, device).decode()

@@ -16,6 +16,7 @@ from qkernels import InputTransform
 from tests.adapters import ALL_LINEAR, STACKED, WEIGHTS, edit, write_adapter
 from tests.gguf_files import DATA
 from tests.models import LLAMA3_ROPE, edited_copy, oracle, oracle_logits, prompt_ids, relative_error
+from tests.newer_models import YARN
 from tests.qinfer.model.test_newer_families import mxfp4  # noqa: F401
 from tests.quantizers import bitsandbytes, fp8, gptq, quantized_copy
 from tests.ranks import logits_of, plans_of
@@ -162,14 +163,15 @@ def test_an_adapter_runs_beside_quantized_matrices(tiny, tmp_path, case):
     assert any(key.endswith(".lora_a") for key in plan.slices.matrices)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2"])
+@pytest.mark.parametrize(("name", "rope"), [("llama", LLAMA3_ROPE), ("qwen2", YARN)])
 @pytest.mark.sweep(2)
-def test_an_adapter_runs_beside_a_gguf_file(tmp_path, name):
+def test_an_adapter_runs_beside_a_gguf_file(tmp_path, name, rope):
     """llama.cpp reorders Llama's queries and keys, and the adapter has them in their first order."""
     decoded = transformers.AutoModelForCausalLM.from_pretrained(DATA, gguf_file=f"{name}.gguf", dtype=torch.float32)
-    if name == "llama":  # transformers does not read the file's scaling of RoPE
-        decoded.config.rope_parameters = LLAMA3_ROPE
-    decoded.save_pretrained(tmp_path / "decoded")
+    decoded.config.rope_parameters = rope  # transformers does not read the file's scaling
+    decoded.hf_quantizer = None
+    vars(decoded.config).pop("quantization_config", None)
+    decoded.save_pretrained(tmp_path / "decoded", save_original_format=False)
     settings = {"target_modules": [*ALL_LINEAR, "lm_head"], "save_embedding_layers": False}
     reference = write_adapter(tmp_path / "decoded", tmp_path / "adapter", **settings)
     assert_matches(DATA / f"{name}.gguf", tmp_path / "adapter", reference)
