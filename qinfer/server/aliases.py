@@ -26,7 +26,7 @@ _NAMES = {
 # These are the opposite of a field.
 _OPPOSITES = {"trim_stop": "include_stop_str_in_output", "render_special": "skip_special_tokens"}
 # An alias that is switched off gives way to its field. Any other is off at 0 or false.
-_OFF = {"rep_pen": 1, "repeat_penalty": 1, "typical": 1, "sampler_seed": -1, "trim_stop": True}
+_OFF = {"rep_pen": 1, "repeat_penalty": 1, "typical": 1, "sampler_seed": -1, "trim_stop": True, "add_bos_token": True}
 _UNSET = {"n_predict": -1, "num_predict": -1, "n_probs": 0}
 # For these, any negative number is what 0 is here: off, or no limit.
 _NEGATIVE_IS_ZERO = ("nsigma", "top_n_sigma", "dry_penalty_last_n", "repeat_last_n")

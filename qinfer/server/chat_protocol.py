@@ -5,7 +5,7 @@
 import inspect
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from ..chat.request import ChatError, ChatRequest, ToolChoice, read_tool_choice
 from .errors import ApiError
@@ -16,6 +16,8 @@ MOST_MESSAGES, MOST_TOOLS = 10_000, 1024
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=256)]
+# Clients also keep data of their own under these names.
+_Thought = Annotated[str | None, BeforeValidator(lambda given: given if isinstance(given, str) else None)]
 
 
 class Function(Lenient):
@@ -48,8 +50,8 @@ class ChatMessage(Strict):
     tool_calls: Annotated[list[ToolCall], Field(max_length=MOST_TOOLS, fail_fast=True)] = []
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None
-    thinking: str | None = None
+    reasoning: _Thought = None
+    thinking: _Thought = None
     refusal: str | None = None
 
     @staticmethod
@@ -95,6 +97,16 @@ class Templated(Body):
     thinking: ThinkingSwitch | None = None
     enable_thinking: bool | None = None  # Qwen's own API has it at the top level
     think: bool | None = None  # Ollama's
+
+    @classmethod
+    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(thinks := given.get("thinking"), bool):
+            given["thinking"] = {"type": "enabled" if thinks else "disabled"}
+        elif thinks == {}:
+            del given["thinking"]
+        if isinstance(thinks := given.get("reasoning"), bool):
+            given["reasoning"] = {"enabled": thinks}
+        return super().respelled(given)
 
     def chat_request(self) -> ChatRequest:
         for name, value in self.chat_template_kwargs.items():

@@ -5,9 +5,9 @@ from typing import Any
 
 from fastapi import Response
 
-_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPICS_KINDS = _KINDS | {404: "not_found_error", 413: "request_too_large"}
-_KOBOLDS_KINDS = {401: "unauthorized", 404: "not_found", 429: "service_unavailable"}
+_KOBOLDS_KINDS = {401: "unauthorized", 403: "forbidden", 404: "not_found", 429: "service_unavailable"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 

@@ -1,4 +1,4 @@
-"""Middleware that checks the API key and the body's size, logs refusals, and handles disconnects and failures."""
+"""Middleware that checks the key, the origin and the body's size, logs refusals, and handles disconnects and errors."""
 
 import asyncio
 import hashlib
@@ -8,7 +8,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AsyncExitStack
 
 from starlette.datastructures import Headers
@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..loaders import first_line
 from .admission import Capacity, Share
 from .errors import ApiError
+from .origins import check_origin
 
 _log = logging.getLogger("qinfer")
 
@@ -35,12 +36,18 @@ class Guard:
 
     `request.state.share` is the request's part of the capacity. Callbacks that a route adds to `request.state.cleanup`
     run when the response is sent or the client disconnects. An error in `request.state.refusal` is logged then.
+    `request.state.key_digest` tells which key the request came with.
     """
 
     def __init__(
-        self, app: ASGIApp, api_keys: Sequence[str], capacity: Capacity, on_status: Callable[[int], None]
+        self,
+        app: ASGIApp,
+        api_keys: Sequence[str],
+        capacity: Capacity,
+        on_status: Callable[[int], None],
+        origins: Collection[str] = (),
     ) -> None:
-        self._app, self._capacity, self._on_status = app, capacity, on_status
+        self._app, self._capacity, self._on_status, self._origins = app, capacity, on_status, origins
         self._key_digests = [_digest(os.fsencode(key)) for key in api_keys]
         starts = (*sorted(api_keys, key=len, reverse=True), *(key[:_KEY_START] for key in api_keys))
         self._key_pattern = "|".join(rf"{re.escape(each)}\S*" for each in starts)
@@ -74,7 +81,7 @@ class Guard:
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, share = Headers(scope=scope), Share(self._capacity)
         if scope["path"] != "/health":
-            self._check_key(headers)
+            scope["state"]["key_digest"] = self._check_access(headers)
         async with AsyncExitStack() as cleanup:
             cleanup.callback(share.release)
             if (body := await _read_body(headers, receive, share)) is None:
@@ -94,16 +101,19 @@ class Guard:
             if not work.cancelled():
                 work.result()
 
-    def _check_key(self, headers: Headers) -> None:
+    def _check_access(self, headers: Headers) -> bytes:
+        """Return the digest of the request's key. Where one is needed, it keeps other sites' pages out too."""
         if not self._key_digests:
-            return
+            check_origin(headers, self._origins)
+            return b""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         # Comparing digests keeps even a key's length from leaking through timing.
         digests = [_digest(each.encode("latin-1")) for each in offered]
-        if not any(hmac.compare_digest(each, key) for each in digests for key in self._key_digests):
+        if not (known := [key for each in digests for key in self._key_digests if hmac.compare_digest(each, key)]):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise ApiError(401, message, code="invalid_api_key")
+        return known[0]
 
     def _log_refusal(self, scope: Scope, error: ApiError) -> None:
         # A 5xx means that a worker has died, which the server reports once, as it ends.

@@ -13,7 +13,7 @@ from .aliases import renamed, with_own_sampler_names
 from .answer_format import asked_format
 from .errors import ApiError
 from .json_text import read_object
-from .unsupported import is_idle
+from .unsupported import is_idle, without_what_is_off
 
 MOST_N, MOST_PROMPTS, MOST_LOGPROBS, MOST_LISTED = 128, 1024, 20, 1024
 MOST_STOPS, LONGEST_STOP = 64, 1024
@@ -135,7 +135,7 @@ class Sampled(Body):
 
     @classmethod
     def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return with_own_sampler_names(given)
+        return with_own_sampler_names(without_what_is_off(super().respelled(given)))
 
     @property
     def format_field(self) -> str:

@@ -1,5 +1,6 @@
 """What the server needs of a reply in any API: the answers to generate, and their JSON, whole or as events."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -29,7 +30,7 @@ class Reply(ABC):
 
     def __init__(self, completions: Sequence[Completion], is_streamed: bool) -> None:
         self.completions, self.is_streamed = completions, is_streamed
-        self.is_aborted = False  # setting this ends the answers at the next token
+        self.aborted = asyncio.Event()  # setting this ends the answers, even those that wait for their first token
 
     def follow(self, place: int, text: str) -> None:  # noqa: B027  # most replies need only the finished answers
         """Called for each token of a reply that is not streamed."""

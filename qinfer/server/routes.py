@@ -44,7 +44,8 @@ def build_app(engine: Engine, settings: ServerSettings) -> ASGIApp:
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), refuse))
     for route in (*routes, *describing_routes(routes, version, needs_key=bool(settings.api_keys))):
         app.add_route(route.path, route.handle, [route.method])
-    guarded = Guard(app, settings.api_keys, service.capacity, service.metrics.count_response)
+    origins = settings.cors.get("allow_origins", ())
+    guarded = Guard(app, settings.api_keys, service.capacity, service.metrics.count_response, origins)
     # It goes outermost: a browser's preflight has no key, and a page must be able to read a refusal.
     return CORSMiddleware(guarded, **settings.cors) if settings.cors else guarded
 

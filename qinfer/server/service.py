@@ -72,7 +72,7 @@ class Service:
         """Return a route that needs only a thread. Its response's memory is counted until the client has read it."""
 
         async def handle(request: Request) -> Response:
-            text = "".join(pieces_of(await self._take_in(request, kind, work)))
+            text = "".join(pieces_of(await self.take_in(request, kind, work)))
             request.state.share.take(2 * len(text))  # the connection's buffer holds a copy
             return whole_response([text])
 
@@ -92,7 +92,7 @@ class Service:
     ) -> Response:
         arrival = time.monotonic()
         self.capacity.check_room(1)
-        reply = await self._take_in(request, kind, work)
+        reply = await self.take_in(request, kind, work)
         request.state.share.admit(reply.completions, reply.is_streamed)
         on_start(reply)
         if not reply.is_streamed:
@@ -104,7 +104,7 @@ class Service:
             request.state.cleanup.push_async_callback(_end, asyncio.create_task(task))
         return stream_response(reply, updates)
 
-    async def _take_in(self, request: Request, kind: type[AnyBody], work: Work[AnyBody, Made]) -> Made:
+    async def take_in(self, request: Request, kind: type[AnyBody], work: Work[AnyBody, Made]) -> Made:
         """Parse the body and work on it in one go, since a parsed body may be too large to be kept waiting."""
         content = request.state.body
 
@@ -117,6 +117,15 @@ class Service:
         return await self._threads.run(parse_and_work, len(content))
 
     async def _generate(self, request: Request, reply: Reply, arrival: float, updates: Updates | None) -> None:
+        work = asyncio.create_task(self._fill_in(request, reply, arrival, updates))
+        abort = asyncio.create_task(reply.aborted.wait())
+        try:
+            await asyncio.wait([work, abort], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            abort.cancel()
+            await _end(work)
+
+    async def _fill_in(self, request: Request, reply: Reply, arrival: float, updates: Updates | None) -> None:
         completions, share = reply.completions, request.state.share
         latest = [arrival] * len(completions)
         try:
@@ -130,8 +139,6 @@ class Service:
                     else:
                         reply.follow(place, piece)
                     share.grow(completions[place], reply.is_streamed)
-                    if reply.is_aborted:
-                        break
         except QinferError as error:
             raise ApiError(500, str(error)) from None
 

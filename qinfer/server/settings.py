@@ -40,7 +40,7 @@ def find_api_keys(given: Sequence[str]) -> tuple[str, ...]:
 
 
 def read_cors(origins: str | None, methods: str, headers: str, allows_credentials: bool) -> dict[str, Any]:
-    """Read vLLM's four flags. With no origins, no other site's page may read a response."""
+    """Read vLLM's four flags. With no origins, no other site's page may use the server."""
     listed = [each.lower().removesuffix("/") for each in _read_list("--allowed-origins", origins or "")]
     if wrong := [each for each in listed if not _ORIGIN.fullmatch(each)]:
         raise QinferError(

@@ -1,6 +1,7 @@
 """Which parameters may be dropped although qinfer does not have them: only those that cannot change the answer."""
 
 import re
+from typing import Any
 
 from ..config.vllm_flags import ANY, OffValues, is_off
 
@@ -22,14 +23,15 @@ _OFF_VALUES: OffValues = {
     # For these, 0, false or empty is not the only way to be off, or is no way.
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("do_sample", "add_bos_token", "include_reasoning"), (True,)),
-    **dict.fromkeys(("web_search_options", "prompt_logprobs", "moderation"), ()),
-    **dict.fromkeys(("tfs", "tfs_z", "guidance_scale"), (1,)),
-    **dict.fromkeys(("min_keep", "rep_pen_slope"), (0, 1)),
+    **dict.fromkeys(("web_search_options", "prompt_logprobs"), ()),
+    "moderation": (False,),
+    **dict.fromkeys(("min_keep", "rep_pen_slope", "tfs_z", "guidance_scale"), (0, 1)),
+    "tfs": (1,),
     **dict.fromkeys(("thinking_token_budget", "reasoning_budget"), (-1,)),
     **dict.fromkeys(("max_output_tokens", "max_length", "temp"), ()),
     "modalities": (["text"],),
-    "truncation": ("disabled",),
-    "verbosity": ("medium",),
+    "truncation": ("disabled", False, ""),
+    "verbosity": ("medium", ""),
 }
 # Clients send these objects with every key null or 0.
 _GROUPS = ("repetition_detection",)
@@ -38,6 +40,25 @@ _ABOUT_THINKING = re.compile("think|reason")
 
 # A message's fields that say something to the model. Clients keep their own data in any others.
 _IN_MESSAGES = ("function_call", "audio", "images", "videos", "tools", "task", "prefix", "partial")
+
+# Clients switch these off with 0, false or anything empty, whatever their type.
+_OFF_IF_EMPTY = (
+    *("allowed_token_ids", "bad_words", "banned_strings", "banned_tokens", "ban_eos_token", "min_tokens", "suffix"),
+    *("nsigma", "top_n_sigma", "xtc_probability", "dry_multiplier", "repetition_penalty_range", "temperature_last"),
+    *("grammar", "grammar_string", "guided_choice", "guided_grammar", "guided_regex", "structured_outputs"),
+    *("stop_sequence", "stopping_strings", "tools", "reasoning_effort", "truncate_prompt_tokens", "truncation_side"),
+)
+_SETTINGS_OF = {
+    "xtc_probability": ("xtc_threshold",),
+    "dry_multiplier": ("dry_base", "dry_allowed_length", "dry_range", "dry_sequence_breakers"),
+}
+
+
+def without_what_is_off(given: dict[str, Any]) -> dict[str, Any]:
+    """Drop the features that are switched off, and their settings, which then need not be valid."""
+    off = {name for name in _OFF_IF_EMPTY if not given.get(name)}
+    off.update(*(settings for name, settings in _SETTINGS_OF.items() if name in off))
+    return {name: value for name, value in given.items() if name not in off}
 
 
 def is_idle(name: str, value: object) -> bool:

@@ -1,7 +1,10 @@
 """Kobold's routes."""
 
+from collections.abc import Hashable
+
 from fastapi import Request, Response
 
+from ..errors import ApiError, json_response
 from ..preprocess import Intake
 from ..replies import Json
 from ..service import Route, Service
@@ -19,8 +22,8 @@ def kobold_routes(service: Service) -> list[Route]:
     return [
         Route("/api/v1/generate", "Continue a text, in Kobold's API", stories.generate, StoryBody),
         Route("/api/extra/generate/stream", "Stream a text", stories.stream, StreamedStoryBody, ("text/event-stream",)),
-        service.computing("/api/extra/generate/check", "Get a request's text so far", KeyBody, stories.check),
-        service.computing("/api/extra/abort", "End a request early", KeyBody, stories.abort),
+        Route("/api/extra/generate/check", "Get a request's text so far", stories.check, KeyBody),
+        Route("/api/extra/abort", "End a request early", stories.abort, KeyBody),
         service.computing("/api/extra/tokencount", "Count a text's tokens", CountBody, _count),
         Route.telling("/api/v1/model", "Get the model's name", {"result": service.intake.model_name}),
         Route.telling("/api/v1/info/version", "Get the version of KoboldAI's API", _KOBOLDAI),
@@ -32,10 +35,10 @@ def kobold_routes(service: Service) -> list[Route]:
 
 
 class _Stories:
-    """Knows the open requests by their `genkey`. Without one, no client can read or end another's answer."""
+    """Knows the open requests by their `genkey`."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self._open = service, dict[str, StoryReply]()
+        self._service, self._open = service, dict[Hashable, StoryReply]()
 
     async def generate(self, request: Request) -> Response:
         return await self._answer(request, StoryBody)
@@ -43,21 +46,33 @@ class _Stories:
     async def stream(self, request: Request) -> Response:
         return await self._answer(request, StreamedStoryBody)
 
-    def check(self, intake: Intake, body: KeyBody, job: Job) -> Json:
-        reply = self._open.get(body.genkey)
-        return {"results": [{"text": reply.completions[0].output.text if reply else ""}]}
+    async def check(self, request: Request) -> Response:
+        reply = await self._named_by(request)
+        return json_response({"results": [{"text": reply.completions[0].output.text if reply else ""}]})
 
-    def abort(self, intake: Intake, body: KeyBody, job: Job) -> Json:
-        if reply := self._open.get(body.genkey):
-            reply.is_aborted = True
-        return {"success": "true" if reply else "false"}
+    async def abort(self, request: Request) -> Response:
+        if reply := await self._named_by(request):
+            reply.aborted.set()
+        return json_response({"success": "true" if reply else "false"})
+
+    async def _named_by(self, request: Request) -> StoryReply | None:
+        genkey = await self._service.take_in(request, KeyBody, lambda intake, body, job: body.genkey)
+        return self._open.get(_name(request, genkey))
 
     async def _answer(self, request: Request, kind: type[StoryBody]) -> Response:
         def remember(reply: StoryReply) -> None:
-            if reply.key and self._open.setdefault(reply.key, reply) is reply:
-                request.state.cleanup.callback(self._open.pop, reply.key)
+            if not reply.key:
+                return
+            if self._open.setdefault(name := _name(request, reply.key), reply) is not reply:
+                raise ApiError(409, "An open request has this genkey. Give each request its own.", "genkey")
+            request.state.cleanup.callback(self._open.pop, name)
 
         return await self._service.answer(request, kind, _start, remember)
+
+
+def _name(request: Request, genkey: str) -> Hashable:
+    """Front ends draw a genkey from a few thousand, so it names a request only beside its sender."""
+    return request.client and request.client.host, request.state.key_digest, genkey
 
 
 def _start(intake: Intake, body: StoryBody, job: Job) -> StoryReply:

@@ -66,6 +66,7 @@ class AnthropicTool(Lenient):
     input_schema: dict[str, Any] | None = None
     strict: bool = False
     defer_loading: bool = False
+    eager_input_streaming: bool = False
 
 
 class ChangedTool(Lenient):

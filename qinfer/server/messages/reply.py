@@ -1,5 +1,6 @@
 """Puts an answer in the shape of Anthropic's API."""
 
+import json
 import uuid
 from collections.abc import Iterator
 
@@ -25,7 +26,9 @@ class MessagesReply(BlockReply):
     def __init__(self, body: MessagesBody, completion: Completion, parser: Parser, model: str) -> None:
         super().__init__(completion, parser, body.stream)
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
+        self._held_call: Block | None = None
         self._stops = body.stop_sequences
+        self._eager_tools = {tool.name for tool in body.tools if tool.eager_input_streaming}
 
     def whole(self) -> Json:
         content = [_content(block, block.text, _SIGNATURE) for block in self._blocks]
@@ -37,7 +40,8 @@ class MessagesReply(BlockReply):
         yield {"type": "message_start", "message": message}
 
     def waiting_events(self) -> list[Json]:
-        return [{"type": "ping"}]
+        """Anthropic's clients do not pass a ping on, so a call that is held back shows life by an empty delta."""
+        return [{"type": "ping"}, *([_delta(self._held_call, "")] if self._held_call else [])]
 
     def closing_events(self, error: ApiError | None) -> list[Json]:
         if error:
@@ -45,13 +49,19 @@ class MessagesReply(BlockReply):
         return [{"type": "message_delta", "delta": self._ending(), "usage": self._usage()}, {"type": "message_stop"}]
 
     def _opened(self, block: Block) -> Iterator[Json]:
+        # Anthropic's client raises an exception for arguments that are not JSON, and only their end shows if they are.
+        if isinstance(block.start, Call) and block.start.name not in self._eager_tools:
+            self._held_call = block
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block, "", "")}
 
     def _grown(self, block: Block, text: str) -> Iterator[Json]:
-        kind, key = _DELTAS[type(block.start)]
-        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+        if block is not self._held_call:
+            yield _delta(block, text)
 
     def _closed(self, block: Block) -> Iterator[Json]:
+        if block is self._held_call:
+            self._held_call = None
+            yield _delta(block, json.dumps(as_object(block.text), ensure_ascii=False))
         if isinstance(block.start, Reasoning):
             delta = {"type": "signature_delta", "signature": _SIGNATURE}
             yield {"type": "content_block_delta", "index": block.index, "delta": delta}
@@ -75,6 +85,11 @@ class MessagesReply(BlockReply):
             "output_tokens": len(completion.output.token_ids),
             "output_tokens_details": {"thinking_tokens": self._reasoning_tokens},
         }
+
+
+def _delta(block: Block, text: str) -> Json:
+    kind, key = _DELTAS[type(block.start)]
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
 
 
 def _content(block: Block, text: str, signature: str) -> Json:

@@ -1,6 +1,7 @@
 """Turns a request to Anthropic's API into the inner one."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -22,15 +23,15 @@ from .protocol import (
 )
 
 # Claude Code's first system block differs from request to request, and would defeat the prefix cache.
-_BILLING = "x-anthropic-billing-header"
+# A proxy may have joined it to the others, so only its line is dropped.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header.*\n*")
 _CHOICES: dict[str, Literal["auto", "none", "required"]] = {"any": "required", "tool": "required", "none": "none"}
 
 
 def chat_request(body: MessagesBody) -> ChatRequest:
     transcript, choice = Transcript("messages"), body.tool_choice
     for block in body.system:
-        if not block.text.startswith(_BILLING):
-            transcript.add_text("system", block.text)
+        transcript.add_text("system", _BILLING.sub("", block.text))
     for message in body.messages:
         _add_message(transcript, message)
     messages = transcript.messages()
@@ -40,7 +41,7 @@ def chat_request(body: MessagesBody) -> ChatRequest:
     configs = (*(message.output_config for message in reversed(body.messages)), body.output_config)
     effort = next((config.effort for config in configs if config.effort), None)
     # Clients that have not asked for thinking expect the first block to be the text.
-    thinks = body.thinking.type != "disabled" if body.thinking else bool(effort)
+    thinks = body.thinking.type != "disabled" if body.thinking else effort not in (None, "none")
     return ChatRequest(
         messages=messages,
         tools=list(_tools(body)),

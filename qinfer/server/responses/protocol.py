@@ -21,7 +21,11 @@ class TextPart(Lenient):
 
 class RefusalPart(Lenient):
     type: Literal["refusal"]
-    text: str = Field(alias="refusal")
+    refusal: str
+
+    @property
+    def text(self) -> str:
+        return self.refusal
 
 
 class MediaPart(Lenient):
@@ -105,6 +109,7 @@ class ReasoningConfig(Lenient):
     """The reasoning itself is returned, so no summary of it is made."""
 
     effort: Effort | None = None
+    enabled: bool | None = None  # OpenRouter's
 
 
 class TextConfig(Strict):

@@ -37,6 +37,7 @@ def chat_request(body: ResponsesBody, functions: list[Json]) -> ChatRequest:
         allowed_tools=allowed,
         # Naming a function asks for one call of it.
         parallel_tool_calls=body.parallel_tool_calls and not (allowed and "name" in body.tool_choice),
+        thinking=body.reasoning.enabled,
         reasoning_effort=body.reasoning.effort,
     )
 

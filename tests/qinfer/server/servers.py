@@ -95,8 +95,8 @@ def serving(*arguments, key=None):
 
 
 @contextmanager
-def scripted_server(engine, family="hermes", **settings):
-    app = build_app(engine, ServerSettings("", 0, ("m",), FAMILIES[family].template, 16, ("sk-scripted",), **settings))
+def scripted_server(engine, family="hermes", keys=("sk-scripted",), **settings):
+    app = build_app(engine, ServerSettings("", 0, ("m",), FAMILIES[family].template, 16, keys, **settings))
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

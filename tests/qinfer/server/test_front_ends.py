@@ -3,8 +3,10 @@
 import pytest
 
 from qinfer import SamplingParams
+from tests.qinfer.chat.scripted import HI
 
 BREAKERS = ["\n", ":", '"', "*"]
+DRY = {"dry_multiplier": 1}
 # The bodies of SillyTavern 1.19 with its default preset, and with the samplers below switched on.
 VLLM = {"prompt": "Hi", "model": "m", "max_tokens": 30, "temperature": 0.8, "top_p": 0.95, "min_p": 0.01, "top_k": 0}
 VLLM |= {"repetition_penalty": 1.1, "frequency_penalty": 0, "presence_penalty": 0, "min_tokens": 0, "seed": 7, "n": 1}
@@ -77,11 +79,11 @@ def test_sillytaverns_settings_reach_the_sampler_in_each_mode(engine, scripted, 
         ({"dry_multiplier": 1, "dry_penalty_last_n": 0}, {"dry_multiplier": 0}),
         ({"dry_multiplier": 1, "dry_penalty_last_n": 9}, {"dry_multiplier": 1, "dry_range": 9}),
         ({"repeat_penalty": 2, "repeat_last_n": 0}, {"repetition_penalty": 1}),
-        ({"dry_sequence_breakers": '"\\n", ","'}, {"dry_sequence_breakers": ["\n", ","]}),
+        (DRY | {"dry_sequence_breakers": '"\\n", ","'}, {"dry_sequence_breakers": ["\n", ","]}),
         ({"repetition_penalty": 2, "rep_pen": 1, "repeat_last_n": 0}, {"repetition_penalty": 2}),
         ({"n_probs": 0, "bypass_eos": False, "ignore_eos": True}, {"logprobs": None, "ignore_eos": True}),
-        ({"dry_sequence_breakers": "a,b"}, {"dry_sequence_breakers": ["a", "b"]}),
-        ({"dry_sequence_breakers": ""}, {"dry_sequence_breakers": []}),
+        (DRY | {"dry_sequence_breakers": "a,b"}, {"dry_sequence_breakers": ["a", "b"]}),
+        (DRY | {"dry_sequence_breakers": ""}, {"dry_sequence_breakers": []}),
         ({"ban_eos_token": True, "logit_bias": {"7": 1}}, {"logit_bias": {7: 1, 2: -100}}),
         ({"n_predict": -1, "render_special": True}, {"max_tokens": 16, "skip_special_tokens": False}),
         ({"top_p": 0.5, "sampler_order": [5, 6, 0, 1, 3, 4, 2]}, {"temperature_last": False}),
@@ -100,7 +102,7 @@ def test_another_servers_spelling_keeps_its_meaning(engine, complete, fields, ex
         ({"top_p": 0.5, "typical": 0.5, "sampler_order": [2, 5, 4]}, "sampler_order"),
         ({"sampler_order": "6"}, "sampler_order"),
         ({"custom_token_bans": "the"}, "custom_token_bans"),
-        ({"dry_sequence_breakers": "[1]"}, "dry_sequence_breakers[0]"),
+        (DRY | {"dry_sequence_breakers": "[1]"}, "dry_sequence_breakers[0]"),
         ({"banned_strings": ["x" * 200]}, "banned_strings"),
         ({"adaptive_target": 0.5}, "adaptive_target"),
         ({"rep_pen_slope": 0.7}, "rep_pen_slope"),
@@ -126,3 +128,30 @@ def test_a_suffix_is_put_between_the_markers_of_the_vocabulary(engine, complete,
     assert (engine.prompt, set(engine.params.stop_token_ids)) == (prompt, set(added.values()))
     for fields in ({"echo": True}, {"prompt": [5]}, {"truncate_prompt_tokens": 3}):
         assert complete(suffix="!", **fields)[1]["error"]["param"] == "suffix"
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/v1/completions", {"prompt": "Hi", "add_special_tokens": False}), ("/v1/chat/completions", {"messages": HI})],
+)
+def test_what_is_switched_off_changes_nothing_whatever_its_type(engine, scripted, path, body):
+    def outcome(fields):
+        status, reply = scripted.ask(path, body | fields)
+        assert status == 200, reply
+        return engine.prompt, engine.params
+
+    names = ("banned_strings", "bad_words", "grammar", "guided_choice", "structured_outputs", "tools", "suffix")
+    engine.script = "Hello"
+    plain = outcome({})
+    for off in (0, False, "", [], {}):
+        assert outcome(dict.fromkeys((*names, "nsigma", "min_tokens", "temperature_last"), off)) == plain
+    settings = {"dry_sequence_breakers": [198, 25], "dry_allowed_length": -1, "xtc_threshold": -1}
+    assert outcome(settings | {"add_bos_token": True, "guidance_scale": 0, "reasoning_effort": ""}) == plain
+
+
+def test_a_plain_switch_of_thinking_is_obeyed_and_a_clients_notes_on_it_pass(engine, scripted):
+    messages = [*HI, {"role": "assistant", "content": "A", "thinking": True, "reasoning": {"seconds": 2}}, *HI]
+    for name in ("thinking", "reasoning"):
+        for value in (False, True, {}):
+            assert scripted.ask("/v1/chat/completions", {"messages": messages, name: value})[0] == 200
+            assert engine.prompt.endswith("</think>\n\n") == (value is False)

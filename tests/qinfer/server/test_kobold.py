@@ -1,7 +1,10 @@
+import asyncio
 import json
 from contextlib import closing
 
 import pytest
+
+from tests.qinfer.server.servers import scripted_server
 
 GENERATE, STREAM = "/api/v1/generate", "/api/extra/generate/stream"
 
@@ -50,6 +53,24 @@ def test_only_its_key_reads_or_ends_a_request(engine, scripted, monkeypatch):
         rest = list(events)
     assert (len(rest) < 400, rest[-1]["finish_reason"]) == (True, "stop")
     assert text_under("KCPP1") == ""
+
+
+def test_a_genkey_is_its_senders_own_and_ends_a_request_that_still_waits(engine, monkeypatch):
+    async def wait_in_the_queue(completions):
+        yield await asyncio.Future()
+
+    monkeypatch.setattr(engine, "generate_async", wait_in_the_queue)
+    named, mine = {"genkey": "KCPP1"}, {"X-API-Key": "mine"}
+    with (
+        scripted_server(engine, keys=("mine", "theirs")) as server,
+        closing(server.send(STREAM, named | {"prompt": "Hi"}, mine)) as connection,
+    ):
+        response = connection.getresponse()
+        assert server.ask(GENERATE, named | {"prompt": "Hi"}, mine)[0] == 409
+        for other in ({"X-API-Key": "theirs"}, mine | {"X-Forwarded-For": "192.0.2.1"}):
+            assert server.ask("/api/extra/abort", named, other)[1] == {"success": "false"}
+        assert server.ask("/api/extra/abort", named, mine)[1] == {"success": "true"}
+        assert json.loads(response.read().partition(b"data: ")[2]) == {"token": "", "finish_reason": "stop"}
 
 
 def test_the_model_is_described_and_tokens_are_counted(engine, scripted):

@@ -85,6 +85,26 @@ def test_the_events_come_in_anthropics_order_and_a_silence_gets_pings(engine, sc
     assert [name for name, _ in scripted.events("/v1/messages", body)][:2] == ["message_start", "ping"]
 
 
+@pytest.mark.parametrize("arguments", ['{"a": b}', '{"a": 1,}', "[1]", '{"a": 1, "b": "cut off'])
+def test_broken_arguments_are_empty_in_a_stream_too(engine, scripted, arguments):
+    engine.script = NOW.replace("{}", arguments)
+    assert [said(each) for each in both(scripted, tools=OWN_TOOLS)] == [[("now", {})]] * 2
+
+
+def test_arguments_come_in_pieces_only_on_request_and_otherwise_show_life(engine, scripted, monkeypatch):
+    def pieces(**fields):
+        events = scripted.events("/v1/messages", REQUEST | {"tools": [OWN_TOOLS[1] | fields], "stream": True})
+        return [data["delta"]["partial_json"] for name, data in events if name == "content_block_delta"]
+
+    engine.script = NOW.replace("{}", '{"a": 1}')
+    eager = pieces(eager_input_streaming=True)
+    assert (len(eager) > 1, "".join(eager)) == (True, '{"a": 1}')
+    monkeypatch.setattr(sending, "_TICK_S", 0.001)
+    monkeypatch.setattr(engine, "pause_s", 0.003)
+    *empty, whole = pieces()
+    assert (set(empty), whole) == ({""}, '{"a": 1}')
+
+
 def test_each_way_to_end_has_its_reason(engine, scripted, ask):
     assert ask("Hi").stop_reason == "end_turn"
     for message in both(scripted, stop_sequences=["i"]):
@@ -124,6 +144,8 @@ def test_claude_codes_request_is_taken_and_its_changing_header_stays_out_of_the_
     }
     assert said(ask("Hi", **fields)) == ["Hi"]
     assert engine.prompt == "<|start|>system A</s><|start|>user Hi</s><|start|>system B</s><|start|>assistant"
+    ask("Hi", system="x-anthropic-billing-header: cch=1\n\nA")
+    assert engine.prompt.startswith("<|start|>system A</s>")
 
 
 def test_a_deferred_tool_is_offered_from_when_it_is_looked_up_until_it_is_removed(engine, ask):
@@ -151,7 +173,8 @@ def test_a_results_image_and_error_are_told_to_the_model(engine, ask):
 
 def test_thinking_is_off_unless_it_is_asked_for_and_a_last_answer_is_continued(engine, ask):
     budget = {"thinking": {"type": "enabled", "budget_tokens": 1024}}
-    for fields, is_off in (({}, True), ({"thinking": {"type": "disabled"}}, True), (budget, False)):
+    none = {"output_config": {"effort": "none"}}
+    for fields, is_off in (({}, True), (none, True), ({"thinking": {"type": "disabled"}}, True), (budget, False)):
         ask("Hi", **fields)
         assert engine.prompt.endswith("</think>\n\n") == is_off
     assert said(ask(" Oslo", messages=[*HI, {"role": "assistant", "content": "It is"}])) == [" Oslo"]

@@ -105,8 +105,11 @@ def test_codexs_request_is_taken_and_hosted_tools_are_left_out(engine, ask):
     }
     assert ask("Hi", **fields).output_text == "Hi"
     assert engine.prompt == "<|start|>system A\n\nB</s><|start|>user C\n\nD</s><|start|>assistant"
-    ask("Hi", reasoning={"effort": "none"})
-    assert engine.prompt.endswith("</think>\n\n")
+    for off in ({"effort": "none"}, {"enabled": False}):
+        ask("Hi", reasoning=off)
+        assert engine.prompt.endswith("</think>\n\n")
+    ask("Hi", input=[*HI, {"role": "assistant", "content": [{"type": "refusal", "id": "1", "refusal": "No."}]}, *HI])
+    assert "assistantNo." in engine.prompt
 
 
 def test_custom_tools_and_namespaces_are_functions_to_the_model_and_themselves_to_the_client(engine, scripted):

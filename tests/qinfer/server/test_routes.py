@@ -1,8 +1,10 @@
 """What holds for all routes: the key, the limits, the metrics, CORS and their description."""
 
+import asyncio
 import importlib.metadata
 import json
 import random
+import threading
 from contextlib import ExitStack, closing
 
 import pytest
@@ -78,6 +80,38 @@ def test_only_an_allowed_origin_may_read_responses_and_its_preflight_needs_no_ke
         assert allowed(server, SITE) == (401, SITE)
         assert allowed(server, SITE, Authorization=f"Bearer {server.key}") == (200, SITE)
         assert allowed(server, "http://localhost:3001", "OPTIONS", **preflight) == (400, None)
+
+
+def test_without_a_key_no_other_sites_page_can_run_the_model(engine):
+    def status(origin, path="/api/v1/generate", **headers):
+        return server.ask(path, GENERATING[path], {"Origin": origin, "Content-Type": "text/plain", **headers})[0]
+
+    engine.script = "Hi"
+    with scripted_server(engine, keys=(), cors=read_cors(SITE, "*", "*", False)) as server:
+        assert {status("https://other.example", path) for path in GENERATING} == {403}
+        assert status("null") == status("http://localhost:3001") == 403
+        assert status("http://rebound.example", Host="rebound.example") == 403
+        assert server.metric("generation_tokens_total") == 0
+        assert status(SITE) == status(f"http://127.0.0.1:{server.port}") == status("chrome-extension://a") == 200
+        assert status("https://proxy.example", **{"Sec-Fetch-Site": "same-origin"}) == 200
+
+
+def test_a_client_that_hangs_up_leaves_nothing_running_in_any_api(engine, scripted, monkeypatch):
+    running = threading.Semaphore(0)
+
+    async def wait_in_the_queue(completions):
+        running.release()
+        try:
+            yield await asyncio.Future()
+        finally:
+            running.release()
+
+    monkeypatch.setattr(engine, "generate_async", wait_in_the_queue)
+    for path, body in GENERATING.items():
+        for more in [{}] if "api" in path else [{}, {"stream": True}]:
+            with closing(scripted.send(path, body | more)):
+                assert running.acquire(timeout=30)
+            assert running.acquire(timeout=30)
 
 
 def test_origins_are_read_as_people_write_them():
