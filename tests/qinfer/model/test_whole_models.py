@@ -66,7 +66,7 @@ def test_experts_of_an_act_order_gptq_checkpoint(tiny, tmp_path):
 
 
 def test_an_adapter_beside_a_gptq_checkpoint_on_two_ranks(tiny, tmp_path):
-    quantized, decoded = quantized_copy(tiny("mistral"), tmp_path, *gptq())
+    quantized, decoded = quantized_copy(tiny("llama"), tmp_path, *gptq())
     expected = write_adapter(decoded, tmp_path / "adapter", r=16, target_modules=ALL_LINEAR)
     assert_matches(quantized, expected, "float16", lora=tmp_path / "adapter", tensor_parallel_size=2)
 
