@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
+from ..errors import QinferError
 from .keys import Config, Keys, share
 
 _SIGMOID_ROUTER = 2
@@ -26,15 +26,11 @@ class Architecture:
     deals_value_heads: bool = False
 
 
-def _fixed(**values: Any) -> Callable[[Keys, Config], Config]:
-    return lambda keys, config: values
-
-
-def _windows(usual_period: int) -> Callable[[Keys, Config], Config]:
+def _windows(usual_period: int, usual_window: int = 0) -> Callable[[Keys, Config], Config]:
     """The pattern is a flag for each layer that has a window, or else every how many layers one has none."""
 
     def read(keys: Keys, config: Config) -> Config:
-        layers, window = config["num_hidden_layers"], _one_window(keys, config)
+        layers, window = config["num_hidden_layers"], _one_window(keys, config, usual_window)
         slides = keys.pattern("attention.sliding_window_pattern", layers, usual_period)
         kinds = ["sliding_attention" if each and window["sliding_window"] else "full_attention" for each in slides]
         return window | {"layer_types": kinds}
@@ -42,8 +38,8 @@ def _windows(usual_period: int) -> Callable[[Keys, Config], Config]:
     return read
 
 
-def _one_window(keys: Keys, config: Config) -> Config:
-    return {"sliding_window": keys.count("attention.sliding_window", 0, least=0) or None}
+def _one_window(keys: Keys, config: Config, usual: int = 0) -> Config:
+    return {"sliding_window": keys.count("attention.sliding_window", usual, least=0) or None}
 
 
 def _llama(keys: Keys, config: Config) -> Config:
@@ -58,7 +54,8 @@ def _llama(keys: Keys, config: Config) -> Config:
 def _ministral(keys: Keys, config: Config) -> Config:
     rope = {"llama_4_scaling_beta": keys.get("attention.temperature_scale", 0.0)}
     if keys.get("rope.scaling.yarn_log_multiplier"):
-        rope |= {"mscale": 1.0, "mscale_all_dim": keys.number("rope.scaling.yarn_log_multiplier")}
+        own = keys.number("rope.scaling.mscale", 1.0)
+        rope |= {"mscale": own, "mscale_all_dim": keys.number("rope.scaling.yarn_log_multiplier")}
     return {"rope_parameters": config["rope_parameters"] | rope}
 
 
@@ -85,7 +82,9 @@ def _two_ropes(keys: Keys, config: Config) -> Config:
 
 def _gemma4(keys: Keys, config: Config) -> Config:
     layers, rope = config["num_hidden_layers"], config["rope_parameters"]
-    if divisors := rope.get("short_factor"):
+    if "full_attention" in config["layer_types"]:
+        if not (divisors := rope.get("short_factor")) or "rope_freqs.weight" not in keys.file.tensors:
+            raise QinferError(f"{keys.file.path} lacks rope_freqs.weight, which Gemma 4 needs. Use a newer file.")
         turning = divisors.count(1.0)
         is_whole = 2 * len(divisors) == config["head_dim"]
         if not (is_whole and turning) or min(divisors[turning:], default=_STILL) < _STILL:
@@ -119,6 +118,7 @@ def _gemma4(keys: Keys, config: Config) -> Config:
 
 
 def _delta_rule(keys: Keys, config: Config) -> Config:
+    keys.expect("norm_top_k_prob", True)
     period = keys.count("full_attention_interval", 4)
     recurs = keys.pattern("attention.recurrent_layers", config["num_hidden_layers"], period)
     return {
@@ -130,6 +130,11 @@ def _delta_rule(keys: Keys, config: Config) -> Config:
 def _dense_layers(keys: Keys, config: Config) -> Config:
     layers = range(config["num_hidden_layers"])
     return {"mlp_only_layers": [layer for layer in layers if not keys.has(layer, "ffn_gate_inp.weight")]}
+
+
+def _normed_router(keys: Keys, config: Config) -> Config:
+    keys.expect("norm_top_k_prob", True)
+    return {"norm_topk_prob": True}
 
 
 def _sigmoid_router(keys: Keys, config: Config) -> Config:
@@ -243,7 +248,7 @@ ARCHITECTURES = {
         "gemma2",
         "Gemma2",
         {"attn_logit_softcapping": "attn_logit_softcapping", "final_logit_softcapping": "final_logit_softcapping"},
-        (_windows(2), _gemma_scale(46)),
+        (_windows(2, 4096), _gemma_scale(46)),  # early files do not give the window
     ),
     "gemma3": Architecture("gemma3_text", "Gemma3", more=(_windows(6), _gemma_scale(62), _two_ropes, _logit_cap)),
     "gemma4": Architecture("gemma4_text", "Gemma4", _GEMMA4, (_windows(6), _gemma4, _two_ropes, _logit_cap)),
@@ -260,11 +265,11 @@ ARCHITECTURES = {
     "qwen3": Architecture("qwen3", "Qwen3"),
     "qwen35": Architecture("qwen3_5_text", "Qwen3_5", _DELTA, (_delta_rule,), deals_value_heads=True),
     "qwen35moe": Architecture("qwen3_5_moe_text", "Qwen3_5Moe", _DELTA_EXPERTS, (_delta_rule,), deals_value_heads=True),
-    "qwen3moe": Architecture("qwen3_moe", "Qwen3Moe", _EXPERTS, (_dense_layers, _fixed(norm_topk_prob=True))),
+    "qwen3moe": Architecture("qwen3_moe", "Qwen3Moe", _EXPERTS, (_dense_layers, _normed_router)),
     # The converter takes its projections apart, into types of their own. What is left is Qwen3.5.
     "qwen3next": Architecture("qwen3_5_moe_text", "Qwen3_5Moe", _DELTA_EXPERTS, (_delta_rule,)),
     # Their text parts are Qwen3's.
     "qwen3vl": Architecture("qwen3", "Qwen3"),
-    "qwen3vlmoe": Architecture("qwen3_moe", "Qwen3Moe", _EXPERTS, (_dense_layers, _fixed(norm_topk_prob=True))),
+    "qwen3vlmoe": Architecture("qwen3_moe", "Qwen3Moe", _EXPERTS, (_dense_layers, _normed_router)),
     "smollm3": Architecture("smollm3", "SmolLM3", more=(_smollm3,), pairs_rows=True),
 }

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ..errors import QinferError
-from .file import GgufFile, parts_of
+from .file import GgufFile, parts_of, unsplit
 
 _LABEL = re.compile(r"(?<![A-Z0-9])(UD-)?(I?Q\d(_[A-Z0-9]{1,3})+|TQ\d_\d|B?FP?(16|32)|(MX|NV)FP4(_MOE)?)(?![A-Z0-9])")
-# Image encoders, draft layers, and what macOS leaves on other systems' disks.
-_NOT_MODELS = ("*mmproj*", "mtp-*", ".*")
+# Image encoders, draft layers and models, and what macOS leaves on other systems' disks.
+_NOT_MODELS = ("*mmproj*", "mtp-*", "eagle3-*", "dflash-*", "dspark-*", ".*")
 _MOST_REQUANTIZED_BITS = 4.625
 _OTHER_WEIGHTS = ("*.safetensors", "*model*.bin")
 
@@ -64,7 +64,7 @@ def holds_only_gguf(files: Collection[str]) -> bool:
 
 def choose(place: str, sizes: Mapping[str, int], tag: str | None) -> Choice:
     """Return the model that a tag names, or without one the only model. A tag is a quantization or a file's name."""
-    if not (choices := choices_in(sizes)):
+    if not (choices := choices_in(sizes, with_copies=len(parts_of(tag or "")) > 1)):
         raise QinferError(f"{place} has no GGUF file of a model. Leave out :{tag}, or give another model.")
     if tag is None:
         matches = choices
@@ -81,9 +81,10 @@ def choose(place: str, sizes: Mapping[str, int], tag: str | None) -> Choice:
     return matches[0]
 
 
-def choices_in(sizes: Mapping[str, int]) -> list[Choice]:
-    """Return the models among these files, the smallest first."""
-    models = sorted({tuple(parts_of(name)) for name in _model_files(sizes)})
+def choices_in(sizes: Mapping[str, int], with_copies: bool = False) -> list[Choice]:
+    """Return the models among these files, the smallest first. Some repositories have a split copy of a whole one."""
+    names = [name for name in _model_files(sizes) if with_copies or unsplit(name) == name or unsplit(name) not in sizes]
+    models = sorted({tuple(parts_of(name)) for name in names})
     labels = Counter(_label(parts[0]) for parts in models)
     choices = []
     for parts in models:

@@ -15,11 +15,11 @@ from .names import BIASED, EMBEDDING, HEAD
 from .tensors import FileTensor
 
 _MOST_LAYERS = 1024
-# They concern only images and embeddings, or repeat what the tensors' shapes say.
+# They concern only images, embeddings or another kind of norm, or repeat what the tensors' shapes say.
 _IDLE_KEYS = (
     *("rope.dimension_sections", "rope.section_order", "n_deepstack_layers", "deepstack_mapping", "pooling_type"),
     *("vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.original_context_length"),
-    "expert_shared_feed_forward_length",
+    *("expert_shared_feed_forward_length", "attention.layer_norm_epsilon"),
 )
 _YARN_KEYS = {
     "truncate": "yarn_truncate",
@@ -73,6 +73,7 @@ def config_of(file: GgufFile) -> Settings:
         layers = range(keys.count("block_count"))
         config[key] = any(keys.has(layer, f"{name}.bias") for layer in layers for name in BIASED[parts[0]])
     keys.expect("attention.causal", True)
+    keys.expect("ssm.v_head_reordered", architecture.deals_value_heads)
     # The tensors' shapes show if values are not as wide as the config has them.
     keys.skip("attention.value_length", *_IDLE_KEYS)
     keys.refuse_unread()

@@ -13,6 +13,7 @@ from ..errors import QinferError, unreadable
 from ..settings import Settings
 from ..stored import FETCH_AGAIN
 from .header import MAGIC, Array, Header, read_header
+from .ollama import respelled
 from .tensors import FileTensor
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -51,6 +52,10 @@ def parts_of(name: str) -> list[str]:
     return [_PART.sub(rf"-{part:05}-of-\2", name) for part in range(1, count + 1)] or [name]
 
 
+def unsplit(name: str) -> str:
+    return _PART.sub("", name)
+
+
 def gguf_at(folder: Path) -> GgufFile | None:
     """A model in GGUF has the path of its first file where others have their folder."""
     return read_gguf(folder) if folder.is_file() else None
@@ -84,13 +89,13 @@ def read_parts(sizes: Mapping[Path, int], fetch: Callable[[Path, int, int], byte
         for tensor in header.tensors:
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise tensor.error("is stored twice")
+    if len(sizes) > 1 and (listed := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
+        raise QinferError(f"The parts of {path} hold {len(tensors)} tensors, not {listed!s:.20}. Download them again.")
+    metadata, tensors = respelled(metadata, tensors)
     arrays = {key: value for key, value in metadata.items() if isinstance(value, Array)}
     short = {key: array.items() for key, array in arrays.items() if array.length <= _LONGEST_SETTING}
     described = {key: f"a list of {array.length} items" for key, array in arrays.items()}
-    settings = Settings(path, metadata | described | short)
-    if len(sizes) > 1 and settings.get("split.tensors.count", len(tensors)) != len(tensors):
-        settings.refuse("split.tensors.count", f"{len(tensors)}, which is what its parts hold. Download them again")
-    return GgufFile(path, settings, arrays, tensors, fetch)
+    return GgufFile(path, Settings(path, metadata | described | short), arrays, tensors, fetch)
 
 
 def _check_part(path: Path, header: Header, index: int, count: int) -> None:

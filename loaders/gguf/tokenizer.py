@@ -15,11 +15,10 @@ import xxhash
 from ..errors import QinferError
 from .file import GgufFile
 from .splitting import SPLITTINGS
-from .vocabulary import CONTROL, UNKNOWN, Vocabulary
+from .vocabulary import CONTROL, SPACE, UNKNOWN, Vocabulary
 
 Json = dict[str, Any]
 
-_SPACE = "▁"
 # SentencePiece's own limit.
 _LONGEST_PIECE = 512
 _ONE_TOKEN = {"single_word": False, "lstrip": False, "normalized": False}
@@ -128,19 +127,21 @@ def _byte_level(file: GgufFile) -> tuple[Json, bool]:
 def _with_marked_spaces(file: GgufFile, vocabulary: Vocabulary) -> Json:
     """Return the parts of a tokenizer like SentencePiece's, which marks spaces and spells rare characters in bytes."""
     settings, key = file.settings, "tokenizer.ggml.metaspace.prepend_scheme"
-    prepends = settings.flag("tokenizer.ggml.add_space_prefix", settings.get("tokenizer.ggml.model") == "llama")
+    is_gemma = settings.text("general.architecture").startswith("gemma")
+    usually_prepends = settings.get("tokenizer.ggml.model") == "llama" and not is_gemma
+    prepends = settings.flag("tokenizer.ggml.add_space_prefix", usually_prepends)
     scheme = settings.one_of(key, ("always", "first", "never")) if key in settings and prepends else None
-    marks: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
+    marks: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
     unmarks: list[Json] = [
-        {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+        {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
         {"type": "ByteFallback"},
         {"type": "Fuse"},
     ]
     parts: Json = {}
     if scheme:
-        parts["pre_tokenizer"] = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False}
+        parts["pre_tokenizer"] = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
     elif prepends:
-        marks.insert(0, {"type": "Prepend", "prepend": _SPACE})
+        marks.insert(0, {"type": "Prepend", "prepend": SPACE})
     if prepends and scheme != "never":
         unmarks.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     unknown = next(

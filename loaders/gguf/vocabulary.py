@@ -10,9 +10,11 @@ from ..stored import FETCH_AGAIN
 from .file import GgufFile
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)
+SPACE = "▁"
 # A file has room for only a few end tokens, and often names just one. These end a turn in any model that has them.
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|end|>"}
 _ENDS |= {"<end_of_turn>", "<turn|>", "<eos>", "<|tool_response>", "<|return|>", "<|call|>"}
+_OF_TURNS = _ENDS | {"<|im_start|>", "<start_of_turn>"}
 # From a key of generation_config.json to its name after "general.sampling.".
 _SAMPLERS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
@@ -32,8 +34,11 @@ class Vocabulary:
         # The converter pads the tokens to the embedding's height.
         while types and types[-1] == UNUSED:
             del tokens[-1], types[-1]
-        # Some files have the token that ends a turn as an ordinary one, which no text would then produce.
-        types = [CONTROL if kind == NORMAL and x in _ENDS else kind for x, kind in zip(tokens, types, strict=True)]
+        # Some files have the tokens around a turn as ordinary ones, which no text would then produce.
+        types = [CONTROL if kind == NORMAL and x in _OF_TURNS else kind for x, kind in zip(tokens, types, strict=True)]
+        if file.settings.get("tokenizer.ggml.model") == "llama":
+            # These are looked for before spaces are marked. Early converters left the marks in them.
+            tokens = [x.replace(SPACE, " ") if types[id_] == USER_DEFINED else x for id_, x in enumerate(tokens)]
         added = (id_ for id_, kind in enumerate(types) if kind in (UNKNOWN, CONTROL, USER_DEFINED) and tokens[id_])
         return cls(file, tokens, types, frozenset(added))
 
@@ -59,7 +64,8 @@ class Vocabulary:
         known = {self.tokens[id_]: id_ for id_ in self.added if self.tokens[id_] in _ENDS}
         if "<|return|>" in known:  # in gpt-oss, the other ends only one message of a turn
             known.pop("<|end|>", None)
-        named = (self.special_id(role) for role in ("eos", "eot", "eom"))
+        named = [self.special_id(role) for role in ("eos", "eot", "eom")]
+        named += (id_ for id_ in self.file.settings.integers("tokenizer.ggml.eos_token_ids") if id_ in self.added)
         return list(dict.fromkeys(id_ for id_ in (*named, *sorted(known.values())) if id_ is not None))
 
 

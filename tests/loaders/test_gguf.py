@@ -18,6 +18,7 @@ from qinfer.loaders import StoredModel, find_model, read_spec
 from qinfer.loaders.formats import StoredMatrix
 from qinfer.loaders.gguf.architectures import ARCHITECTURES
 from qinfer.loaders.gguf.blocks import BLOCK_TYPES
+from qinfer.loaders.gguf.choice import choose
 from qinfer.loaders.gguf.lattices import HELD_AS, requantize
 from qinfer.planning.load_plan import find_source, open_model
 from qinfer.workflows.plan import forecast
@@ -267,6 +268,19 @@ def test_a_split_file_opens_by_any_part_or_by_its_folder(tmp_path):
         find_model(str(parts[0].rename(tmp_path / "renamed.gguf")))
 
 
+def test_a_tag_passes_over_a_split_copy_and_a_draft_model():
+    parts = "model-q8_0-00001-of-00002.gguf", "model-q8_0-00002-of-00002.gguf"
+    sizes = dict.fromkeys(("model-q8_0.gguf", *parts, "eagle3-model-Q8_0.gguf", "dflash-model-Q8_0.gguf"), 1)
+    assert choose("repo", sizes, "Q8_0").parts == choose("repo", sizes, None).parts == ("model-q8_0.gguf",)
+    assert choose("repo", sizes, parts[0]).parts == parts
+
+
+def test_an_early_file_of_gemma_2_has_the_window_that_llama_cpp_assumes(tmp_path):
+    metadata = {"gemma2.attention.sliding_window": None, "gemma2.attention.layer_norm_epsilon": 1e-5}
+    config = read_spec(rewritten("gemma2", tmp_path / "model.gguf", metadata)).config
+    assert (config.get("sliding_window"), config.get("layer_types")[0]) == (4096, "sliding_attention")
+
+
 def test_a_file_answers_from_workers_and_its_folder_is_left_alone(tmp_path):
     (folder := tmp_path / "blobs").mkdir()
     sampling = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
@@ -304,6 +318,9 @@ REFUSALS = {
     "encoder": ("qwen3", {"qwen3.attention.causal": False}, None, "qwen3.attention.causal"),
     "softmax": ("deepseek_v3", {"deepseek2.expert_gating_func": 1}, None, "expert_gating_func.*DeepSeek-V2"),
     "rope": ("llama", {"llama.rope.scaling.type": "spiral"}, None, "llama.rope.scaling.type"),
+    "router": ("qwen3_moe", {"qwen3moe.norm_top_k_prob": False}, None, "qwen3moe.norm_top_k_prob"),
+    "value heads": ("qwen3_5", {"qwen35.ssm.v_head_reordered": False}, None, "qwen35.ssm.v_head_reordered"),
+    "no divisors": ("gemma4", {}, lambda t: t.pop("rope_freqs.weight"), "lacks rope_freqs.weight"),
     "no key": ("llama", {"llama.context_length": None}, None, 'llama.context_length" is missing'),
     "tensor": ("llama", {}, put("blk.0.attn_sub_norm.weight", [1]), "blk.0.attn_sub_norm.weight.*no place"),
     "bias": ("qwen3_5", {}, put("blk.0.ffn_up.bias", [1] * 64), "blk.0.ffn_up.bias.*no place"),

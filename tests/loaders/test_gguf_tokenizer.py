@@ -125,7 +125,8 @@ def test_scores_give_the_ids_of_sentencepiece(tmp_path, has_prefix):
         assert own.decode(ids, skip_special_tokens=True) == text
 
 
-def test_gemma_4s_merges_give_the_ids_of_its_tokenizer(tmp_path):
+@pytest.mark.parametrize("kind", [{"model": "gemma4"}, {"model": "llama", "pre": "gemma4"}], ids=["usual", "ollama"])
+def test_gemma_4s_merges_give_the_ids_of_its_tokenizer(tmp_path, kind):
     bytes_ = [f"<0x{byte:02X}>" for byte in range(256)]
     trained = transformers.GemmaTokenizer().train_new_from_iterator(PROSE, 400, show_progress=False)
     model = json.loads(trained.backend_tokenizer.to_str())["model"]
@@ -133,9 +134,7 @@ def test_gemma_4s_merges_give_the_ids_of_its_tokenizer(tmp_path):
     original = transformers.GemmaTokenizer({x: id_ for id_, x in enumerate(tokens)}, list(map(tuple, model["merges"])))
     kinds = [Kind.CONTROL if x in original.all_special_tokens else Kind.BYTE if x in bytes_ else 1 for x in tokens]
     lists = {"tokens": tokens, "token_type": list(map(int, kinds)), "merges": list(map(" ".join, model["merges"]))}
-    own = tokenizer_of(
-        with_vocabulary(tmp_path / "a.gguf", model="gemma4", bos_token_id=original.bos_token_id, **lists)
-    )
+    own = tokenizer_of(with_vocabulary(tmp_path / "a.gguf", bos_token_id=original.bos_token_id, **kind, **lists))
     for text in varied_texts("<eos>"):
         assert own.encode(text) == [original.bos_token_id, *original.encode(text, add_special_tokens=False)], text
 
@@ -153,6 +152,22 @@ def test_the_tokens_that_end_a_turn_are_found_beside_the_one_that_is_named(tmp_p
     keys = {"tokens": tokens, "token_type": [1, 3, 3, 3, 1], "eos_token_id": 1}
     path = rewritten("llama", tmp_path / "model.gguf", {f"tokenizer.ggml.{key}": keys[key] for key in keys})
     assert {tokens[id_] for id_ in read_generation_defaults(path).end_tokens} == {"</s>", *ends}
+
+
+def test_a_list_of_end_tokens_is_obeyed(tmp_path):
+    keys = {"tokens": ["a", "</s>", "<|user|>"], "token_type": [1, 3, 3], "eos_token_id": 1, "eos_token_ids": [1, 2]}
+    path = rewritten("llama", tmp_path / "model.gguf", {f"tokenizer.ggml.{key}": keys[key] for key in keys})
+    assert read_generation_defaults(path).end_tokens == {1, 2}
+
+
+def test_an_early_vocabulary_of_gemma_keeps_its_turns_and_spaces(tmp_path):
+    """No key says that it adds no space, its opening of a turn is an ordinary token, and its spaces are marked."""
+    kinds = {"<unk>": 2, "<bos>": 3, "<eos>": 3, "<start_of_turn>": 1, "▁▁": 4, "▁": 1, "a": 1}
+    keys = {"model": "llama", "tokens": [*kinds], "token_type": [*kinds.values()], "scores": [0.0] * len(kinds)}
+    metadata = {"general.architecture": "gemma2"} | {f"tokenizer.ggml.{key}": keys[key] for key in keys}
+    own = tokenizer_of(written(tmp_path / "model.gguf", metadata))
+    assert own.encode(text := "<start_of_turn>a  a a") == [1, 3, 6, 4, 6, 5, 6]
+    assert own.decode([3, 6, 4, 6, 5, 6], skip_special_tokens=False) == text
 
 
 def test_named_templates_are_kept(tmp_path):
