@@ -14,6 +14,7 @@ from qinfer.workflows.plan import forecast
 from tests.adapters import WEIGHTS, edit, write_adapter
 from tests.loaders.test_hub import client, hub  # noqa: F401
 from tests.models import byte_level_tokenizer, edited_copy, oracle_logits, prompt_ids, relative_error
+from tests.prediction_heads import with_head
 from tests.quantizers import gptq, quantized_copy
 from tests.ranks import logits_of
 
@@ -53,6 +54,17 @@ def test_workers_run_an_adapter_beside_a_quantized_model(tiny, tmp_path):
     with LLM(base, lora=tmp_path / "adapter", tensor_parallel_size=2, dtype="float32", max_model_len=64) as llm:
         assert relative_error(llm.logits(prompt), oracle_logits(reference, prompt)) < 1e-4
         [answer] = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=8), use_tqdm=False)
+    assert list(answer.outputs[0].token_ids) == expected.tolist()
+
+
+@pytest.mark.slow
+def test_a_prediction_head_drafts_for_an_adapter_with_a_larger_vocabulary(tiny, tmp_path):
+    base, _ = with_head(tiny("glm4_moe"), tmp_path / "base")
+    settings = {"vocabulary": 333, "target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}
+    reference, prompt = write_adapter(base, tmp_path / "adapter", **settings), [330, 5, 9, 321]
+    expected = reference.generate(input_ids=torch.tensor([prompt]), max_new_tokens=12, do_sample=False)[0, 4:]
+    with LLM(tmp_path / "adapter", draft="mtp", tensor_parallel_size=2, dtype="float32", max_model_len=64) as llm:
+        [answer] = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=12), use_tqdm=False)
     assert list(answer.outputs[0].token_ids) == expected.tolist()
 
 
