@@ -90,10 +90,13 @@ def test_without_a_key_no_other_sites_page_can_run_the_model(engine):
     with scripted_server(engine, keys=(), cors=read_cors(SITE, "*", "*", False)) as server:
         assert {status("https://other.example", path) for path in GENERATING} == {403}
         assert status("null") == status("http://localhost:3001") == 403
-        assert status("http://rebound.example", Host="rebound.example") == 403
+        assert status(SITE + "1", **{"Content-Type": "text/plain; application/json"}) == 403
         assert server.metric("generation_tokens_total") == 0
         assert status(SITE) == status(f"http://127.0.0.1:{server.port}") == status("chrome-extension://a") == 200
         assert status("https://proxy.example", **{"Sec-Fetch-Site": "same-origin"}) == 200
+        # Front ends behind a proxy, which keeps the host or answers preflights itself.
+        assert status("http://proxy.example", Host="proxy.example") == 200
+        assert status("http://other.example", **{"Content-Type": "application/json"}) == 200
 
 
 def test_a_client_that_hangs_up_leaves_nothing_running_in_any_api(engine, scripted, monkeypatch):
