@@ -268,6 +268,12 @@ def test_a_split_file_opens_by_any_part_or_by_its_folder(tmp_path):
         find_model(str(parts[0].rename(tmp_path / "renamed.gguf")))
 
 
+@pytest.mark.parametrize("model", ["/my models: é/a.gguf", "./a:b.gguf", "https://example.invalid/a/b.gguf"])
+def test_a_missing_file_with_a_colon_is_not_looked_for_on_the_hub(model):
+    with pytest.raises(QinferError, match=f'no file "{re.escape(model)}"'):
+        find_model(model)
+
+
 def test_a_tag_passes_over_a_split_copy_and_a_draft_model():
     parts = "model-q8_0-00001-of-00002.gguf", "model-q8_0-00002-of-00002.gguf"
     sizes = dict.fromkeys(("model-q8_0.gguf", *parts, "eagle3-model-Q8_0.gguf", "dflash-model-Q8_0.gguf"), 1)
