@@ -71,7 +71,9 @@ def read_format(config: Settings) -> Format | None:
 
 def _named_method(settings: Settings) -> str | None:
     key = settings.first_of("quant_method", "method")
-    return str(settings.get(key)).lower() if settings.get(key) else None
+    method = str(settings.get(key) or "").lower()
+    # Some checkpoints have vLLM's and SGLang's names for ModelOpt's formats, such as modelopt_fp4.
+    return "modelopt" if method.startswith("modelopt_") else method or None
 
 
 def _implied_method(settings: Settings) -> str:

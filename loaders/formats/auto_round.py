@@ -20,7 +20,7 @@ from .words import WIDTHS
 
 # The version of GPTQ's zero points in each layout, or None for AWQ's. Early releases added a kernel's name.
 _VERSIONS = {
-    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto_round:gptq:exllamav2"), 1),
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto_round:gptq:exllamav2", "auto"), 1),
     **dict.fromkeys(("auto_round", "auto_round:gptqmodel", "auto_round:exllamav2", "auto_round:triton"), 2),
     **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), None),
 }
@@ -38,7 +38,7 @@ class AutoRound(Format):
     def read(cls, settings: Settings) -> Self:
         for key in filter(settings.get, _ROTATIONS):
             settings.refuse(key, "absent: qinfer does not implement auto-round's rotated weights")
-        version = _VERSIONS[settings.one_of(settings.first_of("packing_format", "backend"), _VERSIONS)]
+        version = _VERSIONS[settings.one_of(settings.first_of("packing_format", "backend"), _VERSIONS, "auto")]
         widths, extra = (4,) if version is None else WIDTHS, Settings(settings.path, settings.section("extra_config"))
         bits, size = _read_grid(settings, widths)
         exceptions = {

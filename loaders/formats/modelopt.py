@@ -22,6 +22,7 @@ _BLOCKS: dict[str, tuple[tuple[int, int], ...]] = {
     "FP8_PER_CHANNEL_PER_TOKEN": (),
     "FP8_PB_WO": (USUAL_BLOCK,),
     "FP8_PB_REAL": (USUAL_BLOCK,),
+    "FP8_BLOCK_SCALES": (USUAL_BLOCK,),
     "MXFP8": ((1, 32),),
 }
 # Those of one kind differ only in how they would round activations.

@@ -45,11 +45,22 @@ def test_checkpoints_of_auto_round_and_modelopt(folder, converted, tmp_path):
     assert_planned_from_the_config(folder, tmp_path / "bare")
 
 
-def test_modelopts_own_file_is_enough(tmp_path):
-    source = WRITTEN[0].with_name("modelopt-mixed")
-    folder = edited_copy(source, tmp_path / "model", {"quantization_config": None})
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("modelopt-mixed", None),
+        ("modelopt-nvfp4", {"quant_method": "modelopt_fp4"}),
+        ("auto-round-gptq", {"packing_format": None}),
+    ],
+    ids=["only ModelOpt's own file", "vLLM's name for the method", "no layout"],
+)
+def test_settings_as_other_tools_leave_them(tmp_path, name, settings):
+    source = WRITTEN[0].with_name(name)
+    settings = settings and json.loads((source / "config.json").read_text())["quantization_config"] | settings
+    folder = edited_copy(source, tmp_path / "model", {"quantization_config": settings})
     expected = load_file(source / "expected.safetensors")
-    assert relative_error(logits_of(folder, expected["input_ids"].tolist()), expected["logits"]) < TOLERANCE
+    error = relative_error(logits_of(folder, expected["input_ids"].tolist()), expected["logits"])
+    assert error < (1e-3 if "auto" in name else TOLERANCE)
 
 
 def compressed_floats(presets):

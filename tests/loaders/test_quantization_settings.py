@@ -200,6 +200,10 @@ FLOATS = {
         {"quant_algo": "fp8_pb_wo"},
         scaled(lambda _: (16, 16), lambda scales: {"weight_scale": scales}),
     ),
+    "ModelOpt, under the name of DeepSeek's blocks": (
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "FP8_BLOCK_SCALES"}}},
+        scaled(lambda _: (16, 32), lambda scales: {"weight_scale_inv": scales}),
+    ),
     "ModelOpt, MXFP8": (
         {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "MXFP8"}}},
         scaled(lambda _: (1, 32), exponents("weight_scale")),
