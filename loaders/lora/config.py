@@ -40,6 +40,8 @@ _NOT_IMPLEMENTED = {
     "use_qalora": "QA-LoRA",
     "velora_config": "VeLoRA",
 }
+# PEFT long took any other word for no task, so many adapters have one such as "CASUAL_LM".
+_OTHER_TASKS = ("SEQ_CLS", "SEQ_2_SEQ_LM", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 # The others, such as PiSSA and LoftQ, change the base model's weights before training.
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -52,7 +54,8 @@ class LoraConfig:
     def read(cls, folder: Path) -> Self:
         settings = Settings.read(folder / ADAPTER_CONFIG)
         settings.one_of("peft_type", ("LORA",))
-        settings.one_of("task_type", ("CAUSAL_LM",), "CAUSAL_LM")
+        if settings.text("task_type", "") in _OTHER_TASKS:
+            settings.refuse("task_type", '"CAUSAL_LM": qinfer only generates text')
         start = settings.get("init_lora_weights", True)
         if (start.lower() if isinstance(start, str) else start) not in _PLAIN_INITIALIZATIONS:
             settings.refuse(
@@ -70,6 +73,12 @@ class LoraConfig:
         config.rank_and_scale("")
         config.why_not_targeted("")
         return config
+
+    @property
+    def base_revision(self) -> str | None:
+        # Early releases of Unsloth put their name there, and no repository has such a revision.
+        revision = self.settings.text("revision", "")
+        return None if revision in ("", "unsloth") else revision
 
     @property
     def is_dora(self) -> bool:

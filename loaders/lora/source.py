@@ -1,11 +1,13 @@
 """Finds an adapter, on disk or on the Hub, and the base model that it names."""
 
 import logging
+import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import QinferError
-from ..files import ADAPTER_CONFIG
+from ..files import ADAPTER_CONFIG, user_path
 from ..find import find_model
 from ..hub import ModelSource, OnlyAdapterError, find_on_hub, hub_errors, local_folder
 from ..hub_cache import current_snapshot
@@ -19,6 +21,8 @@ from .model import AdaptedModel
 
 _WEIGHTS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 _NO_ADAPTER = f"has no {ADAPTER_CONFIG}. Give --lora a folder or Hub model that PEFT's save_pretrained() wrote."
+# A base's folder in the Hub's cache, on the machine that trained the adapter.
+_IN_A_CACHE = re.compile(r"models--(?P<owner>[\w.-]+?)--(?P<model>[\w.-]+)[/\\]snapshots[/\\](?P<commit>\w{40})[/\\]?$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,18 +55,22 @@ def find_adapted_model(model: str, lora: str | None, revision: str | None, cache
     """Find MODEL and its adapter. If MODEL is itself an adapter, find the base that it names."""
     if base := _unless_adapter(model, revision, cache_dir):
         if lora is None and (ADAPTER_CONFIG in base.hub_files or (base.folder / ADAPTER_CONFIG).exists()):
+            # torchtune and Unsloth save the merged weights there, and adding it twice would go unnoticed.
             logging.getLogger("qinfer").warning(
-                f"The adapter in {model} is not applied. To use it, add --lora {model}."
+                f"{model} has both a model and an adapter. If the adapter is not merged into that model already, "
+                f"add --lora {model}."
             )
         return base if lora is None else replace(base, adapter=_find_adapter(lora, None, cache_dir))
     if lora is not None:
         raise QinferError(f"{model} is an adapter, and a model takes only one. Give its base, or leave out --lora.")
     adapter, way_out = _find_adapter(model, revision, cache_dir), f"To name the base, give BASE --lora {model}."
-    settings = adapter.config.settings
-    if not (name := settings.text("base_model_name_or_path", "")):
+    if not (name := adapter.config.settings.text("base_model_name_or_path", "")):
         raise QinferError(f'The adapter {model} has no "base_model_name_or_path". {way_out}')
+    revision = adapter.config.base_revision
+    if (cached := _IN_A_CACHE.search(name)) and not os.path.exists(user_path(name)):  # noqa: PTH110, as it may be unreadable
+        name, revision = f"{cached['owner']}/{cached['model']}", cached["commit"]
     try:
-        base = _unless_adapter(name, settings.text("revision", "") or None, cache_dir)
+        base = _unless_adapter(name, revision, cache_dir)
     except QinferError as error:
         raise QinferError(f"The adapter {model} was made for {name}. {error} {way_out}") from None
     if not base:

@@ -29,6 +29,8 @@ _ROLES = {
     "modules_to_save.weight": "weight",
     "modules_to_save.bias": "bias",
 }
+# PEFT's prefix, which is repeated if a trainer wrapped the model again, and those of torch.compile and DDP.
+_WRAPPERS = re.compile(r"^((base_model\.model|_orig_mod|module)\.)+")
 # The parts of a model that read images or sound. qinfer does not run them.
 _OTHER_SENSES = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector)\.")
 
@@ -41,12 +43,15 @@ def by_module(tensors: Iterable[StoredTensor]) -> dict[str, Roles]:
     modules, unused = defaultdict[str, Roles](dict), []
     for tensor in tensors:
         # A state dict that was saved without PEFT's help still has the adapter's name in it.
-        name = re.sub(r"\.default(?=\.|$)", "", tensor.name).removeprefix("base_model.model.")
+        name = re.sub(r"\.default(?=\.|$)", "", _WRAPPERS.sub("", tensor.name))
         if _OTHER_SENSES.match(usual_name(name)):
             unused.append(tensor)
             continue
         ending = next((each for each in _ROLES if name.endswith(f".{each}")), name.rpartition(".")[2])
-        modules[name.removesuffix(f".{ending}")][_ROLES.get(ending, ending)] = tensor.expect(FLOATS)
+        roles, role = modules[name.removesuffix(f".{ending}")], _ROLES.get(ending, ending)
+        if role in roles and ending.startswith("lora_"):
+            raise tensor.error(f"has the same place as {roles[role].name}", "Save one adapter at a time.")
+        roles[role] = tensor.expect(FLOATS)
     if unused and not modules:
         raise unused[0].error("is for images or sound, as all of the adapter is", "qinfer reads only text.")
     if unused:

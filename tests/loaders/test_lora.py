@@ -320,6 +320,7 @@ LAYER = "base_model.model.model.layers.1."
         (lambda all: all | {f"{LAYER}mlp.up_proj.lora_A.weight": torch.ones(4, 96)}, "lacks the other matrix"),
         (lambda all: all | {"base_model.model.lm_head.weight": torch.ones(99, 96)}, "lacks model.embed_tokens"),
         (lambda all: {name: each / 0 for name, each in all.items()}, "NaN or infinity"),
+        (lambda all: all | {f"{LAYER}mlp.down_proj.lora_A.default.weight": torch.ones(4, 160)}, "same place"),
         (lambda all: {}, "no tensors"),
     ],
 )

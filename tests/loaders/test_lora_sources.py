@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from qinfer import LLM, QinferError, SamplingParams
 from qinfer.commands.serve import serve
 from qinfer.config.options import parse_options
+from qinfer.loaders import find_model
 from qinfer.planning.load_plan import find_source, open_model
 from qinfer.workflows.convert import convert
 from qinfer.workflows.plan import forecast
@@ -80,6 +81,30 @@ def test_an_adapter_on_the_hub_finds_its_base_and_then_works_offline(published, 
         assert relative_error(logits, expected) < 1e-4
 
 
+@pytest.mark.parametrize("trainer", ["early Unsloth", "another machine"])
+def test_the_base_is_found_as_trainers_name_it(adapter, tiny, trainer, monkeypatch):
+    asked, commit = [], "0123456789" * 4
+    settings, revision = {
+        "early Unsloth": ({"base_model_name_or_path": "owner/model", "revision": "unsloth"}, None),
+        "another machine": ({"base_model_name_or_path": f"/gone/hub/models--owner--model/snapshots/{commit}/"}, commit),
+    }[trainer]
+
+    def on_the_hub(name, revision, cache_dir):
+        asked.append((name, revision))
+        return find_model(str(tiny("llama")) if name == "owner/model" else name)
+
+    monkeypatch.setattr("qinfer.loaders.lora.source.find_model", on_the_hub)
+    edit(adapter, **settings)
+    assert opened(adapter).folder == tiny("llama")
+    assert asked[-1] == ("owner/model", revision)
+
+
+@pytest.mark.parametrize("prefix", ["base_model.model.", "_orig_mod.", "module."])
+def test_a_trainers_wrapper_and_a_misspelled_task_change_nothing(adapter, written, prefix):
+    edit(adapter, lambda all: {prefix + name: each for name, each in all.items()}, task_type="CASUAL_LM")
+    assert relative_error(logits_of(adapter, written[1]), written[2]) < 1e-4
+
+
 def test_a_pickled_adapter_is_read_from_a_folder_and_never_fetched(published, adapter, written):
     torch.save(load_file(adapter / WEIGHTS), adapter / "adapter_model.bin")
     (adapter / WEIGHTS).unlink()
@@ -126,7 +151,7 @@ def test_an_adapter_in_the_models_folder_is_applied_only_if_asked(adapter, writt
     assert relative_error(logits_of(folder, written[1], lora=folder), written[2]) < 1e-4
     assert not caplog.text
     assert relative_error(logits_of(folder, written[1]), written[2]) > 0.01
-    assert "add --lora" in caplog.text
+    assert "not merged into that model already, add --lora" in caplog.text
 
 
 def test_what_is_no_adapter_is_explained(adapter, tiny, tmp_path):
