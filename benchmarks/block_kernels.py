@@ -32,7 +32,9 @@ def block_cases(usual: torch.dtype, everything: bool) -> Iterator[Case]:
         return str(dtype).removeprefix("torch.")
 
     kinds: list[CacheKind] = ["plain", "fp8", "int8,int6"]
-    caches = [(kind, usual) for kind in kinds] + [("plain", torch.float32)] if everything else [("fp8", usual)]
+    caches: list[tuple[CacheKind, torch.dtype]] = [("fp8", usual)]
+    if everything:
+        caches = [*((kind, usual) for kind in kinds), ("plain", torch.float32)]
     for kind, dtype in caches:
         yield f"{kind} cache {name(dtype)} 8x512", partial(_wide_heads, kind, dtype)
         yield f"{kind} latents {name(dtype)} 20x512", partial(_latents, kind, dtype)

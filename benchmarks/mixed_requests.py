@@ -10,7 +10,7 @@ from typing import Any
 Json = dict[str, Any]
 Job = tuple[str, Json]
 # Which answer it belongs to, whether it is of its text or of a call, and the piece itself.
-Piece = tuple[int, str, str]
+Piece = tuple[int, str, Any]
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 KOBOLD, KOBOLD_STREAM = "/api/v1/generate", "/api/extra/generate/stream"

@@ -31,7 +31,7 @@ class LayerSize:
 class Sizer:
     def __init__(self, model: StoredModel) -> None:
         self.model = model
-        self.draft: Sizer | None = model.draft and Sizer(model.draft)
+        self.draft: Sizer | None = Sizer(model.draft) if model.draft else None
         self._tables: dict[tuple[range, WeightTypes], TableSize] = {}
         self._layers: dict[tuple[int, LayerShard, Hashable], LayerSize] = {}
         # `_like` maps a layer to the first identical one. `_experts` counts each layer's experts, by first identical.

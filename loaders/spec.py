@@ -128,7 +128,7 @@ def read_spec(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES, gguf: G
         biased_parts=frozenset({*family.biased, *switched_on}),
         dtype=_DTYPES.get(config.text("dtype", config.text("torch_dtype", "")).removeprefix("torch.")),
         config=written,
-        gguf=gguf and GgufIndex.of(gguf),
+        gguf=GgufIndex.of(gguf) if gguf else None,
     )
 
 

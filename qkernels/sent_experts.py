@@ -58,7 +58,8 @@ class ExpertSender:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._landed, self._emptied = ([torch.cuda.Event() for _ in self._landings if self._stream] for _ in range(2))
         # This also waits for any earlier kernels that used the landings' memory.
-        self._pinned = self._stream and PinnedMemory((own for each in weights for own in _tensors_of(each)), device)
+        tensors = (own for each in weights for own in _tensors_of(each))
+        self._pinned = PinnedMemory(tensors, device) if self._stream else None
 
     @property
     def nbytes(self) -> int:
@@ -75,7 +76,7 @@ class ExpertSender:
         for numbers in self._divide(experts):
             own = {number: experts[number] for number in numbers}
             payload = _span([tensor for expert in own.values() for tensor in _tensors_of(expert)])
-            chunks.append((payload, self._unpacking(own, len(experts), payload.storage_offset())))
+            chunks.append((payload, self._unpacking(own, len(experts), int(payload.storage_offset()))))
         return SentExperts(self, chunks, experts[0].rows)
 
     def send(self, payload: Tensor, unpacking: _Unpacking) -> None:

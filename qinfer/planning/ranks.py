@@ -175,7 +175,7 @@ def _plan_drafts(
     kind: WeightKind = "fp8" if is_quantized else "dense"
     types, unit = WeightTypes(kind, kind, kind, own_types.dtype), COLUMN_TILE if is_quantized else DENSE_UNIT
     if not is_head:
-        return [_plan_rank(draft, options, types, *shard_stage(spec, [1], unit), 0, 1)]
+        return [_plan_rank(draft, options, types, shard_stage(spec, [1], unit)[0], 0, 1)]
     heads = []
     for plan, shard in zip(plans, shard_stage(spec, ratios.shares_of(0), unit, ratios.whole_groups), strict=False):
         vocabulary, tables = plan.shard.vocabulary, sizer.tables(plan.shard.vocabulary, own_types)

@@ -32,9 +32,8 @@ def gate(gate_up: Tensor, activation: Activation, then: InputTransform | None, b
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     result = gate_up.new_empty(tokens, result_width := then.width if then else width)
     if tokens and result_width:
-        name, clamp = activation, None
-        if isinstance(activation, ClampedSwiglu):
-            name, clamp = "clamped", (float(activation.alpha), float(activation.limit))
+        clamp = (float(activation.alpha), float(activation.limit)) if isinstance(activation, ClampedSwiglu) else None
+        name = "clamped" if clamp else activation
         launch = _launch_in_blocks(_gate, target_of(result.device), tokens, result_width, ACTIVATION=name)
         launch(result, gate_up, tokens, width, _as_argument(then), bias and (bias.values, bias.experts), clamp)
     return result

@@ -10,7 +10,7 @@ from ..cache import CACHE_WIDTHS, AttentionShape, CacheKind, KVCache, PagedBatch
 from ..latent import LatentAttention
 from .attention import attend
 from .elementwise import inverse_rms
-from .grid_cache import encode_halves, grid_for, spread, store_entries
+from .grid_cache import Grid, encode_halves, grid_for, spread, store_entries
 from .launch import Launch, Target, cached_launch, cdiv, next_power_of_2, prepare, target_of
 from .rotate_and_cache import features_of, store_floats
 from .tiles import rows_at_once
@@ -49,7 +49,8 @@ def _launch(
     kind: CacheKind,
     dtype: torch.dtype,
 ) -> Launch:
-    rows, grids = rows_at_once(target, tokens, next_power_of_2(latent_dim)), [None, None]
+    rows = rows_at_once(target, tokens, next_power_of_2(latent_dim))
+    grids: list[Grid | None] = [None, None]
     if widths := CACHE_WIDTHS.get(kind):
         grids = [grid_for(*each, dtype, target) for each in zip(widths, (key_dim, latent_dim), strict=True)]
     sizes = {"PLAIN_DIM": plain_dim, "KEY_DIM": key_dim, "LATENT_DIM": latent_dim, "ROWS": rows}
