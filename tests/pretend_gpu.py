@@ -1,7 +1,7 @@
 """A card that is only pretended, to find code that mixes the host's tensors with a card's.
 
 A tensor that is sent to "cuda" stays in host memory, but its storage is tagged, and it says that it is on the card.
-Operations pass the tag on, and refuse the mixes that CUDA refuses. Streams and pinned memory are not pretended.
+Operations pass the tag on, and refuse the mixes that CUDA refuses. Pinning only copies, and there are no streams.
 """
 
 from contextlib import contextmanager, nullcontext
@@ -60,6 +60,8 @@ class _Moves(TorchFunctionMode):
             raise MixedDevicesError("NumPy was given a tensor of the card")
         if function in (Tensor.cpu, Tensor.cuda):
             return _moved(arguments[0], HOST if function is Tensor.cpu else CARD)
+        if function is Tensor.pin_memory:
+            return arguments[0].clone()
         if function is Tensor.to:
             return _moved(*arguments, **options)
         device = options.get("device")

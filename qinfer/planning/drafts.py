@@ -21,7 +21,7 @@ _MOST_VERIFIED_ROWS = 64
 _CPU_COSTS, _GPU_COSTS = (0.08, 0.3, 0.03), (0.02, 0.04, 0.1)
 # The C kernels multiply this many rows by each weight that they load, so every such group costs a whole step.
 _CPU_GROUP_ROWS = 4
-# About how many times longer a byte of experts takes from RAM than from a card's memory.
+# About how many times longer a byte of weights takes from RAM than from a card's memory.
 _HOST_SLOWNESS = 10
 # On a GPU, the launches of a small layer take about as long as reading this much.
 _LEAST_LAYER_BYTES = 32 << 20
@@ -47,14 +47,14 @@ def draft_pass_cost(plan: RankPlan, placement: Placement) -> float:
 
     def read_bytes(plan: RankPlan) -> int:
         launches = placement.on_gpu * _LEAST_LAYER_BYTES * len(plan.shard.own_layers)
-        return max(plan.read_bytes + (_HOST_SLOWNESS - 1) * plan.host_read_bytes, launches, 1)
+        return max(plan.read_bytes + sum(_from_host(plan, placement)), launches, 1)
 
     return read_bytes(plan.draft) / (read_bytes(plan) * placement.pp_size)
 
 
 def overlaps_steps(placement: Placement, plans: Sequence[RankPlan]) -> bool:
     """True if a step is to be launched before the last one's tokens are read. An embedding in RAM needs them first."""
-    return placement.on_gpu and placement.replays and not any(plan.offload.embedding_bytes for plan in plans)
+    return placement.on_gpu and not any(plan.offload.embedding_bytes for plan in plans)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +71,8 @@ class StepCost:
 
     @classmethod
     def of(cls, plan: RankPlan, placement: Placement) -> Self:
-        spec, in_ram = plan.model.spec, (_HOST_SLOWNESS - 1) * plan.host_read_bytes
-        read_bytes = max(plan.read_bytes + in_ram, 1)
+        spec, (in_ram, streamed) = plan.model.spec, _from_host(plan, placement)
+        read_bytes = max(plan.read_bytes + in_ram + streamed, 1)
         dense, quantized, any_draft = _GPU_COSTS if placement.on_gpu else _CPU_COSTS
         row = dense if plan.types.layers == "dense" and spec.format is None else quantized
         shares = [layer.experts.active / layer.experts.count for layer in spec.layers if layer.experts]
@@ -80,6 +80,8 @@ class StepCost:
         state = plan.page_bytes.get(STATE, 0) / read_bytes
         expert_share = (_expert_share(spec) * plan.read_bytes + in_ram) / read_bytes
         group_rows = math.inf if placement.on_gpu else _CPU_GROUP_ROWS
+        # Offloaded layers cross the bus whole, in the same time for any number of rows.
+        row, any_draft = (each * (1 - streamed / read_bytes) for each in (row, any_draft))
         return cls(row, any_draft, expert_share, max(shares, default=1), context_token, state, group_rows)
 
     def per_row(self, context: int) -> float:
@@ -91,6 +93,12 @@ class StepCost:
         experts = (1 - (1 - self.active_share) ** rows) / self.active_share
         groups = 1 + (rows - 1) // self.group_rows
         return groups * (1 - self.row) + self.expert_share * (experts - 1) + rows * per_row
+
+
+def _from_host(plan: RankPlan, placement: Placement) -> tuple[int, int]:
+    """Return the further time that one token takes for experts in RAM and for offloaded layers, in bytes of a card."""
+    streamed = placement.on_gpu * sum(plan.offload.layer_bytes.values())
+    return (_HOST_SLOWNESS - 1) * plan.host_read_bytes, (_HOST_SLOWNESS - 1) * streamed
 
 
 def _expert_share(spec: ModelSpec) -> float:

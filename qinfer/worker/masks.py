@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -33,6 +33,11 @@ def apply_masks(logits: Tensor, masks: Mapping[int, Mask]) -> None:
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     # A large copy from memory that is not pinned would wait for the forward pass.
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def rows_of(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    """Return a copy of these rows. Indexing by a list would wait for the forward pass."""
+    return tensor[upload(torch.tensor(rows, device="cpu"), tensor.device)]
 
 
 @functools.cache

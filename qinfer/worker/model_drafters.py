@@ -12,7 +12,7 @@ from ..model.batch import Chunk
 from ..planning.draft_models import shared_pools
 from ..planning.drafts import draft_pass_cost
 from .drafters import Drafter
-from .masks import upload
+from .masks import rows_of
 from .messages import Load
 from .model_runner import ModelRunner
 from .prediction_runner import PredictionRunner
@@ -154,10 +154,7 @@ class HeadDrafter(_RunningDrafter):
         self._guesses = self._likeliest(self._runner.launch(chunks, as_rows=any(drafts), state_rows=rows))
 
     def _first_tokens(self, step: Step, count: int) -> Tensor | None:
-        if not count:
-            return None
-        places = torch.tensor([self._places[sequence][0] for sequence, _ in step[:count]], device="cpu")
-        return self._guesses[upload(places, self._guesses.device)]
+        return rows_of(self._guesses, [self._places[sequence][0] for sequence, _ in step[:count]]) if count else None
 
     def _next_logits(self, step: Step, depth: int, token_ids: Tensor) -> Tensor | None:
         chunks = [Chunk([0], chunk.start + depth - 1, chunk.pages, chunk.rope_length, 1) for _, chunk in step]

@@ -15,6 +15,7 @@ from ..model.transformer import Transformer
 from ..planning.ranks import Cache
 from .communicator import Communicator
 from .graph_runner import GraphRunner
+from .masks import upload
 from .messages import Load
 from .offload import LoadedWeights
 
@@ -69,7 +70,7 @@ class ModelRunner:
         if replays := self._graphs.can_replay(header):
             batch = self._graphs.stage(header, body)
         else:
-            batch = Batch.unpack(header, body.to(self._device, non_blocking=True), self._pools)
+            batch = Batch.unpack(header, upload(body, self._device), self._pools)
         if header.fed_tokens and self._is_first_stage:
             self._feed(batch.token_ids[: header.fed_tokens], token_ids)
         hidden = self._hidden_input(header, batch, body)

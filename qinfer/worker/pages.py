@@ -20,6 +20,11 @@ class PagePool:
     def free(self) -> int:
         return len(self._blank) + len(self._kept)
 
+    @property
+    def cached(self) -> int:
+        """The free pages that the prefix cache would lose if they were taken."""
+        return len(self._kept)
+
     def __contains__(self, key: bytes) -> bool:
         return key in self._pages
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..sampling_params import SamplingParams
 from .grammar import Grammar
+from .masks import upload
 
 # The difference of two logits within this limit is still finite in float32.
 _LARGEST_LOGIT = 1e38
@@ -131,7 +132,7 @@ def penalize(logits: Tensor, penalties: Mapping[int, Penalties]) -> Tensor:
     places = np.concatenate([each.tokens for each in penalties.values()])
     places += np.repeat(np.array(list(penalties)) * logits.shape[1], counts)
     values = np.concatenate([each.values for each in penalties.values()]).reshape(-1, _FIELDS)
-    indices, table = (torch.from_numpy(each).to(logits.device, non_blocking=True) for each in (places, values))
+    indices, table = (upload(torch.from_numpy(each), logits.device) for each in (places, values))
     biases, repetition, subtracted = table.unbind(1)
 
     penalized = logits.to(torch.float32, copy=True)
@@ -142,7 +143,7 @@ def penalize(logits: Tensor, penalties: Mapping[int, Penalties]) -> Tensor:
     # Zero times an infinity is NaN, so the limit above does not hide a logit that the model itself overflowed.
     penalized.put_(indices, (new + 0 * old).float())
     for row, tokens in allowed.items():
-        columns = torch.from_numpy(tokens).to(logits.device, non_blocking=True)
+        columns = upload(torch.from_numpy(tokens), logits.device)
         kept = penalized[row].take(columns)
         penalized[row].mul_(0).sub_(_LARGEST_LOGIT).put_(columns, kept)
     return penalized

@@ -15,6 +15,8 @@ from .pages import PagePool
 _UNSETTLED_TOKENS = 8
 # A snapshot where two prompts part ends a step early, which is worth it only to save this many tokens.
 LEAST_SAVED_TOKENS = 64
+# Drafts get this many slots even at the cost of other chats' snapshots. A draft with weights has them in the plan.
+_SURE_DRAFT_SLOTS = 3
 
 
 @dataclass(slots=True)
@@ -40,8 +42,12 @@ class StatePool:
         return self.slots.free >= 2
 
     def spare_slots(self, sequences: int) -> int:
-        """Return how many slots drafts may take, and still leave each of the sequences its two latest snapshots."""
-        return max(self.slots.free - 2 * sequences, 0)
+        """Return how many slots drafts may take, and still leave each of the sequences its two latest snapshots.
+
+        Snapshots may also keep half of the pool: a chat that loses its own must compute its whole history again.
+        """
+        free, protected = self.slots.free, min(self.slots.cached, self.slots.size // 2)
+        return max(min(free - 2 * sequences, max(free - protected, _SURE_DRAFT_SLOTS)), 0)
 
     def begin_step(self) -> None:
         self.slots.release(self._read)

@@ -12,7 +12,7 @@ from ..planning.drafts import StepCost
 from .draft_lengths import DraftLengths
 from .drafters import Drafter, LookupDrafter
 from .jobs import Job
-from .masks import upload
+from .masks import rows_of
 from .messages import Limits, Load, Result, StepDone
 from .model_runner import ModelRunner
 from .sampler import Sampler, sample
@@ -48,7 +48,8 @@ class Stepper:
         self.scheduler = Scheduler(limits, load.spec.ropes)
         self._runner, self._jobs = runner, dict[int, Job]()
         self._drafter, self._longest = drafter or LookupDrafter(), limits.longest_draft
-        self._overlaps = limits.overlaps and not self._drafter.follows_steps
+        # Without graphs, a launch takes about as long as its step, and would hold back the tokens of the last one.
+        self._overlaps = limits.overlaps and bool(runner.replayed_sizes) and not self._drafter.follows_steps
         self._lengths = DraftLengths(StepCost.of(load.plan, load.placement), runner.padded, self._drafter.pass_cost)
         self._ahead: _Launched | None = None
 
@@ -61,11 +62,11 @@ class Stepper:
             job.has_ended = True
             self.scheduler.remove(job.sequence)
             self._drafter.forget(job.sequence)
+            if self._ahead and all(each.has_ended for each in self._ahead.jobs):
+                self._ahead = None  # the plan has no room for its logits beside those of the next step
 
     def step(self) -> StepDone:
-        now, self._ahead = self._ahead, None
-        if now is None or all(job.has_ended for job in now.jobs):
-            now = self._launch()
+        now, self._ahead = self._ahead or self._launch(), None
         tokens = sum(len(chunk.token_ids) for chunk, job in now.chunks() if not job.has_ended)
         lengths, before = list(map(len, now.drafts)), [len(job.sequence.tokens) for job in now.jobs]
         if now.logits is None:
@@ -151,7 +152,7 @@ class Stepper:
         if not (step := self.scheduler.step_ahead([job.sequence for job in jobs])):
             return None
         if len(rows) < len(sampled):
-            sampled = sampled[upload(torch.tensor(rows, device="cpu"), sampled.device)]
+            sampled = rows_of(sampled, rows)
         logits = self._runner.launch([chunk for _, chunk in step], token_ids=sampled)
         return _Launched(step, jobs, [[]] * len(jobs), logits, True, 0.0)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from qkernels import Backend
 
 from .jobs import Job
+from .masks import rows_of
 from .messages import Result
 from .sampler import sample
 
@@ -34,8 +35,8 @@ def verify(
         counts = [len(each.expected) if each.job.sampler and each.job.sampler.looks_ahead else 1 for each in checks]
         rows = [each.row + ahead for each, count in zip(checks, counts, strict=True) for ahead in range(count)]
         samplers = [each.job.sampler for each, count in zip(checks, counts, strict=True) for _ in range(count)]
-        tokens, end = sample(logits if len(rows) == len(logits) else logits[rows], samplers, backend).tolist(), 0
-        going_on = []
+        tokens = sample(logits if len(rows) == len(logits) else rows_of(logits, rows), samplers, backend).tolist()
+        going_on, end = [], 0
         for check, count in zip(checks, counts, strict=True):
             if _take(check, logits, tokens[end : (end := end + count)], results):
                 going_on.append(check)

@@ -1,13 +1,19 @@
 """Lookup's guesses, and how long a step's drafts get."""
 
 import math
+from dataclasses import replace
 
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from qinfer.planning.drafts import StepCost
+from qinfer.planning.hardware import Gpu
+from qinfer.planning.placement import Placement, RankDevice
+from qinfer.planning.ranks import Offload
 from qinfer.worker.draft_lengths import DraftLengths
 from qinfer.worker.lookup import Lookup
+from tests.ranks import plans_of
 
 SURE, DOUBTFUL = [0.97**place for place in range(1, 16)], [0.1**place for place in range(1, 16)]
 
@@ -42,6 +48,15 @@ def test_the_rows_go_to_the_likeliest_tokens_and_experts_make_them_dear():
     assert lengths_of().choose([DOUBTFUL], 15, 100, True) == [0]
     fair = [0.7**place for place in range(1, 16)]
     assert [lengths_of(expert_share=share).choose([fair], 15, 100, True) for share in (0, 0.9)] == [[6], [0]]
+
+
+def test_offloaded_layers_make_rows_cheap_even_with_experts(tiny):
+    card = RankDevice(0, torch.device("cuda"), Gpu("card", 1, (8, 6)), 1)
+    placement, (_, [plan]) = Placement((card,), 1, "triton", torch.float16), plans_of(tiny("deepseek_v3"))
+    offloaded = replace(plan, offload=Offload(0, {0: plan.read_bytes // 2, 1: plan.read_bytes // 2}))
+    on_card, streamed = (StepCost.of(each, placement) for each in (plan, offloaded))
+    extra = [cost.total(8, cost.per_row(100)) - cost.total(1, cost.per_row(100)) for cost in (on_card, streamed)]
+    assert 0 < extra[1] < extra[0] / 5
 
 
 def test_slow_steps_end_the_drafts_for_a_while_unless_they_must_be_repeatable():

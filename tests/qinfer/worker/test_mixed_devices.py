@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -119,6 +120,15 @@ def test_the_sampler_with_penalties(backend):
     with kernels_of(backend), pretend_gpu() as card:
         on_card = answers(backend, card)
     assert on_card == answers("torch", HOST)
+
+
+def test_the_penalties_of_a_long_prompt_are_sent_from_pinned_memory():
+    """From any other, CUDA copies more than 64 KiB only after the forward pass, and the host waits."""
+    tokens, pinned = list(range(10_000)), []
+    sampler = Sampler(SamplingParams(temperature=0, repetition_penalty=1.1, allowed_token_ids=tokens), "", tokens)
+    with mock.patch.object(torch.Tensor, "pin_memory", lambda own: pinned.append(own.numel()) or own), pretend_gpu():
+        sample(torch.zeros(1, len(tokens), device=CARD), [sampler], load_backend("torch"))
+    assert sorted(pinned) == [len(tokens), len(tokens), 3 * len(tokens)]
 
 
 @pytest.mark.parametrize(("name", "kind"), [("gemma3", "int4"), ("qwen3_moe", "grid3")])

@@ -7,6 +7,7 @@ import torch
 
 from qinfer.planning.hardware import Gpu
 from qinfer.planning.placement import RankDevice
+from tests.adapters import write_adapter
 from tests.models import edited_copy, oracle, oracle_logits, prompt_ids
 from tests.prediction_heads import with_head
 from tests.pretend_gpu import CARD, pretend_gpu
@@ -69,6 +70,7 @@ def test_a_draft_model_proposes_its_own_greedy_tokens(tiny, tmp_path, name, opti
         ("qwen3_5", TWO_BY_TWO),
         pytest.param("deepseek_v3", {}, **SLOW),
         pytest.param("qwen3_5_moe", {"cpu_offload_gb": 1}, **SLOW),
+        pytest.param("qwen3_5_moe", {"cpu_experts": "all", "backend": "torch"}, **SLOW),
         pytest.param("glm4_moe", {"tensor_parallel_size": 3}, **SLOW),
         pytest.param("glm4_moe_lite", {"backend": "torch"}, **SLOW),
         pytest.param("qwen3_5_moe", {"backend": "triton"}, **ON_A_GPU),
@@ -90,6 +92,19 @@ def test_a_prediction_head_proposes_what_its_reference_does(tiny, tmp_path, name
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["model", "mtp"])
+def test_an_adapter_changes_the_answer_and_keeps_the_draft(tiny, tmp_path, kind):
+    base, (folder, _) = tiny("glm4_moe"), with_head(tiny("glm4_moe"), tmp_path / "model")
+    adapted, prompt = write_adapter(base, tmp_path / "lora", target_modules=["q_proj", "o_proj"]), prompt_ids(base, 9)
+    with drafting_stepper(folder, draft="mtp" if kind == "mtp" else base, lora=tmp_path / "lora") as (stepper, made):
+        [answer] = ids_of(run_jobs(stepper, [job_of(0, prompt, temperature=0, max_tokens=16)])[0])
+    model = oracle(base)
+    assert (is_greedy(adapted, prompt, answer), is_greedy(model, prompt, answer)) == (True, False)
+    assert (stepper._drafter.follows_steps, bool(made)) == (True, True)
+    assert kind == "mtp" or all(is_greedy(model, *each) for each in made)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("kind", ["model", "mtp"])
 def test_drafts_keep_the_hosts_tensors_and_a_cards_apart(tiny, tmp_path, kind, backend):
@@ -98,7 +113,6 @@ def test_drafts_keep_the_hosts_tensors_and_a_cards_apart(tiny, tmp_path, kind, b
     prompt, card = prompt_ids(folder, 7), RankDevice(0, CARD, Gpu("card", 1, (8, 6)), 1)
     draft = "mtp" if kind == "mtp" else folder
     with (
-        mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
         mock.patch("torch.cuda.Event"),
         mock.patch("qinfer.worker.rank_models.warm_up"),
         pretend_gpu(),
@@ -108,3 +122,21 @@ def test_drafts_keep_the_hosts_tensors_and_a_cards_apart(tiny, tmp_path, kind, b
     model, (before, first) = oracle(tiny("qwen3_5")), made[0]
     assert is_greedy(model, prompt, *ids_of([answer]))
     assert first == head.draft(before, 3) if kind == "mtp" else is_greedy(model, before, first)
+
+
+@pytest.mark.slow
+def test_lookup_and_steps_launched_ahead_keep_the_hosts_tensors_and_a_cards_apart(tiny):
+    folder, card = tiny("qwen3_5"), RankDevice(0, CARD, Gpu("card", 1, (8, 6)), 1)
+    prompt, settings = prompt_ids(folder, 7), [{}, {"allowed_token_ids": [7]}]
+    with (
+        mock.patch("torch.cuda.Event"),
+        mock.patch("qinfer.worker.rank_models.warm_up"),
+        pretend_gpu(),
+        drafting_stepper(folder, "torch", card) as (stepper, made),
+        mock.patch.object(stepper._runner, "launch", wraps=stepper._runner.launch) as launch,
+    ):
+        stepper._overlaps = True  # a pretended card has no graphs
+        jobs = [job_of(at, prompt, temperature=0, max_tokens=10, **own) for at, own in enumerate(settings)]
+        free, repeated = ids_of(run_jobs(stepper, jobs)[0])
+    assert (is_greedy(oracle(folder), prompt, free), repeated) == (True, [7] * 10)
+    assert (bool(made), any("token_ids" in call.kwargs for call in launch.call_args_list)) == (True, True)
