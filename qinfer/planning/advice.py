@@ -12,7 +12,7 @@ import torch
 from qkernels import PAGE_TOKENS
 
 from ..config.options import FEWEST_BITS, GIB, Options
-from ..loaders import OutOfMemoryError, Sizer
+from ..loaders import OutOfMemoryError, QinferError, Sizer
 from .budget import LEAST_CONTEXT, Budget
 from .draft_models import has_draft_weights
 from .formats import format_flags, format_name
@@ -86,7 +86,10 @@ def with_host_experts(sizer: Sizer, start: Remedy) -> Remedy | None:
     remedy = start.with_flag("--cpu-experts auto", cpu_experts="auto")
     if not spec.format and options.quantization in (None, "none", "int"):
         remedy = replace(remedy, options=remedy.options.quantized_as("auto"))
-    budget = best_budget(sizer, remedy.options, remedy.machines)
+    try:
+        budget = best_budget(sizer, remedy.options, remedy.machines)
+    except QinferError:  # the C kernels cannot read these experts
+        return None
     if remedy.options.quantization == "auto" and not spec.format:
         flags = tuple(flag for flag in remedy.flags if not flag.startswith("--quant "))
         remedy = replace(remedy, flags=(format_flags(budget.options), *flags))

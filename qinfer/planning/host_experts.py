@@ -10,7 +10,7 @@ from qkernels import CHUNK_BUFFERS, COLUMN_TILE, REPLAYED_SIZES, aligned, has_ke
 from ..config.options import Options
 from ..loaders import Experts, LayerSize, ModelSpec, QinferError, ShardSlices
 from .hardware import Machine
-from .placement import Placement
+from .placement import Placement, warn_once
 
 # The vectors that are read between an expert's two matmuls, and so are kept in RAM as well as on the card.
 INNER_VECTORS = ("gate_up.bias", "down.input_factors")
@@ -66,6 +66,13 @@ def why_no_host_experts(
     if placement.on_gpu and torch.version.hip:
         return "it needs NVIDIA's driver"
     return next(filter(None, (machine.why_no_cpu_backend for machine in machines)), None)
+
+
+def announce_idle_auto(spec: ModelSpec, options: Options, machines: Sequence[Machine], placement: Placement) -> None:
+    """Warn if "auto" has experts on cards, and this machine could not move them."""
+    has_choice = options.cpu_experts == "auto" and placement.on_gpu and expert_layers(spec)
+    if has_choice and (reason := why_no_host_experts(spec, options, machines, placement)):
+        warn_once(f"--cpu-experts auto keeps no experts in RAM: {reason}.")
 
 
 def refuse_host_experts(reason: str) -> QinferError:

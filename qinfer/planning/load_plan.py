@@ -25,6 +25,7 @@ from .budget import Budget
 from .draft_models import has_draft_weights, with_draft
 from .formats import layer_kind
 from .hardware import Machine, this_machine
+from .host_experts import announce_idle_auto
 from .placement import announce_gpu_faults
 from .search import best_budget, check_worker_count
 
@@ -128,4 +129,5 @@ def budget_for(sizer: Sizer, options: Options, machines: Sequence[Machine]) -> B
         check_worker_count(options, machine)
     budget = best_budget(sizer, options, machines)
     announce_gpu_faults(options, machines)
+    announce_idle_auto(budget.spec, options, machines, budget.placement)
     return budget

@@ -130,13 +130,13 @@ def announce_gpu_faults(options: Options, machines: Sequence[Machine]) -> None:
     for machine in machines:
         if (fault := machine.gpu_fault) and options.device != "cpu":
             if machine.gpus:
-                _warn_once(f"Using only the first {len(machine.gpus)} GPU(s): {fault.cause}. {fault.cure}.")
+                warn_once(f"Using only the first {len(machine.gpus)} GPU(s): {fault.cause}. {fault.cure}.")
             else:
-                _warn_once(f"Using the CPU: {fault.cause}. {fault.cure}. With --device cpu, this is not shown.")
+                warn_once(f"Using the CPU: {fault.cause}. {fault.cure}. With --device cpu, this is not shown.")
 
 
 @functools.cache
-def _warn_once(notice: str) -> None:
+def warn_once(notice: str) -> None:
     """Log a warning once. A command plans several times: around the download, for a reference, for calibration."""
     _log.warning(notice)
 

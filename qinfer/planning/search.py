@@ -79,7 +79,8 @@ def _fewest_host_experts(sizer: Sizer, options: Options, machines: Sequence[Mach
             budget = _best_split(sizer, replace(options, cpu_experts=layers or None), roomy_hosts, context)
             return budget.longest_context >= context
 
-        count = bisect.bisect_left(range(len(expert_layers(spec))), True, key=is_enough)
+        # Planning with any layer would refuse experts that the C kernels cannot read, though none need move.
+        count = 0 if is_enough(0) else bisect.bisect_left(range(len(expert_layers(spec))), True, lo=1, key=is_enough)
         return _best_split(sizer, replace(options, cpu_experts=count or None), machines)
 
     budget = fewest_for(options.max_model_len or min(_AMPLE_CONTEXT, spec.max_context))

@@ -66,7 +66,7 @@ def _serve(load: Load, parent: Link, store: Store, heartbeat: Heartbeat) -> NoRe
     models.start(limits)
     # Loading may be as slow as the disk is. From here on, a lack of progress is a hang.
     communicator.wait_for_all()
-    heartbeat.watch_steps(lambda: communicator.calls, on_cpu=device.type == "cpu")
+    heartbeat.watch_steps(models.progress, on_cpu=device.type == "cpu")
     heartbeat.has_work = load.rank == 0
     governor = ThreadGovernor(threads if device.type == "cpu" else 1)
     with governor.working():

@@ -11,7 +11,7 @@ from qkernels import Backend, ExpertSender, FusedWeight, Handover, load_backend
 
 from ..loaders import RankWeights, load_weights
 from ..model.host_experts import ExpertHost
-from ..planning.host_experts import INNER_VECTORS
+from ..planning.host_experts import INNER_VECTORS, refuse_host_experts
 from ..planning.ranks import Offload, RankPlan
 
 _HOST = torch.device("cpu")
@@ -155,7 +155,10 @@ def _expert_host(
 ) -> ExpertHost:
     buffers, prefixes = offload.expert_buffers, {f"{layer}." for layer in offload.expert_bytes}
     # Its memory must be pinned, so it comes before the experts, which may use up what can be.
-    handover = Handover(buffers.handover_bytes, threads, device)
+    try:
+        handover = Handover(buffers.handover_bytes, threads, device)
+    except MemoryError:
+        raise refuse_host_experts(f"the system will not pin {buffers.handover_bytes / 2**20:.0f} MiB of RAM") from None
     sender = ExpertSender(experts.values(), buffers.chunk_bytes, backend, device)
     inner = (key for prefix in prefixes for name in INNER_VECTORS if (key := prefix + name) in vectors)
     copies = {key: vectors[key].to(_HOST, copy=True) for key in inner}

@@ -59,6 +59,14 @@ class RankModels:
             alone = Communicator(0, draft.placement, HashStore(), self._backend)
             self._draft_runner = ModelRunner(draft, self._draft_weights, caches, self._backend, alone, rows)
 
+    def progress(self) -> int:
+        """Return a number that grows while steps advance.
+
+        A step's blocks are launched at once, and the CPU may then take minutes over their experts.
+        """
+        host = self._weights.expert_host
+        return self._communicator.calls + (host.handover.progress() if host else 0)
+
     def warm_up(self) -> None:
         warm_up(self._load, self.runner, self._communicator, self._limits)
         warm_up(self._draft_load or self._load, self._draft_runner, self._communicator, self._draft_limits)

@@ -85,6 +85,9 @@ class Handover:
         self.backend: CpuBackend = _RecordingBackend(self._recorder)
         # A stream or a graph may still hold the address of any job, so none is ever dropped.
         self.jobs: dict[_Key, Job] = {}
+        # Each job ends by adding one to this, which `progress` clears long before a float stops counting.
+        self._ended, self._progress = torch.zeros(1, device=_HOST), 0
+        self._count_end = addition(self._ended, torch.ones(1, device=_HOST))
 
         functions = self._library.functions
         self._function, self._crew = _address_of(functions.run_host_job), functions.start_crew(threads)
@@ -98,6 +101,13 @@ class Handover:
     @property
     def nbytes(self) -> int:
         return self._arena.as_bytes().nbytes
+
+    def progress(self) -> int:
+        """Return a number that has grown if a job has ended since the last call. Another thread may ask."""
+        if (ended := self._ended.numpy()).any():
+            ended.fill(0)
+            self._progress += 1
+        return self._progress
 
     def run(self, work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Return what `work` gives for copies of these contiguous tensors, of which the widest types come first.
@@ -126,6 +136,7 @@ class Handover:
         copies = [part.view(each.dtype).view(each.shape) for part, each in parts]
         with _OnlyKernels(recorder):
             outbox = work(*copies)
+        recorder("pointwise", *self._count_end)
         return Job(inbox, _host_job(self._crew, recorder.calls), outbox)
 
 

@@ -42,3 +42,13 @@ def test_more_threads_than_cores_miss_no_work_whether_they_spin_or_sleep_and_end
 def test_work_that_is_no_kernel_is_refused(libraries, work):
     with pytest.raises(ReplayError, match="nothing but the C kernels"):
         Handover(1024, 1, CPU).run(work, torch.ones(2, 4))
+
+
+def test_progress_grows_only_when_a_job_ends(libraries):
+    handover = Handover(4096, 1, CPU)
+    seen = [handover.progress()]
+    handover.run(lambda x: handover.backend.gate(x, "silu"), torch.ones(1, 32))
+    seen += [handover.progress(), handover.progress()]
+    # As a graph's replay does, with no Python around it.
+    handover.compute(*handover.jobs.values())
+    assert [*seen, handover.progress()] == [0, 1, 1, 2]

@@ -65,7 +65,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    placement._warn_once.cache_clear()
+    placement.warn_once.cache_clear()
     return install
 
 

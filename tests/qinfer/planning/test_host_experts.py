@@ -1,9 +1,13 @@
 """Plans with experts in RAM, and the plans of the newer families on small cards."""
 
+from functools import partial
+
 import pytest
 
 from qinfer import QinferError
 from qinfer.config.options import GIB, parse_options
+from qinfer.planning import host_experts, placement
+from qinfer.planning.hardware import Machine
 from qinfer.workflows.plan import forecast
 
 
@@ -82,3 +86,23 @@ def test_what_would_swap_is_refused(plan):
 def test_an_offload_that_cannot_work_is_refused_by_name(plan, name, cards, options, cause):
     with pytest.raises(QinferError, match=cause):
         plan(name, cards, **options)
+
+
+def test_experts_that_the_c_kernels_cannot_read_are_refused_only_if_they_were_asked_for_and_must_move(
+    plan, monkeypatch
+):
+    monkeypatch.setattr(host_experts, "has_kernel_for", lambda layout: False)
+    in_four_bits = partial(plan, "gpt-oss-20b", max_model_len=1024)
+    assert in_four_bits("3090", cpu_experts="auto").fits
+    unasked = in_four_bits("3060")
+    assert not unasked.fits
+    assert "--cpu-experts" not in " ".join(unasked.advice)
+    with pytest.raises(QinferError, match="the C kernels cannot read"):
+        in_four_bits("3060", cpu_experts="auto")
+
+
+def test_auto_says_why_it_can_move_nothing(plan, monkeypatch, caplog):
+    placement.warn_once.cache_clear()
+    monkeypatch.setattr("qinfer.workflows.plan.Machine", partial(Machine, why_no_cpu_backend="they are not built"))
+    assert plan("gpt-oss-20b", "3090", cpu_experts="auto", max_model_len=1024).cpu_experts is None
+    assert caplog.messages == ["--cpu-experts auto keeps no experts in RAM: they are not built."]

@@ -1,11 +1,20 @@
 """With experts in RAM, the logits are the same whether the CPU computes them or they are sent to the card."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from benchmarks.expert_layers import ExpertLayer, Mixture
 from qinfer import LLM, QinferError, SamplingParams
+from qinfer.config.options import parse_options
 from qinfer.loaders import read_spec
 from qinfer.planning import host_experts
+from qinfer.worker import offload
+from qinfer.worker.communicator import Communicator
+from qinfer.worker.messages import Limits, Load
+from qinfer.worker.rank_models import RankModels
+from qinfer.workflows.load import prepare_model
 from qkernels import Handover, load_backend, why_no_cpu_backend
 from qkernels.sent_experts import SentExperts
 from tests.loaders.test_lora import quantized_with_adapter
@@ -158,3 +167,35 @@ def test_experts_that_the_c_kernels_cannot_read_are_refused(tmp_path):
     write_model(("mixtral", torch.float16, SMALL | {"intermediate_size": 68, "num_local_experts": 2}), tmp_path)
     with pytest.raises(QinferError, match=r"--cpu-experts cannot be used: .* nf4 matrix of 8 rows"):
         plans_of(tmp_path, tensor_parallel_size=2, quantization="nf4", cpu_experts="all")
+
+
+def test_a_system_that_pins_nothing_is_named_and_not_taken_for_a_full_card(tiny, monkeypatch):
+    monkeypatch.setattr(offload, "Handover", mock.Mock(side_effect=MemoryError))
+    _, [plan] = plans_of(tiny("mixtral"), cpu_experts="all")
+    with pytest.raises(QinferError, match=r"--cpu-experts cannot be used: the system will not pin \d+ MiB"):
+        offload.load_rank_weights(plan, load_backend("torch"), torch.device("cpu"), lambda done: None)
+
+
+@torch.inference_mode()
+def test_a_rank_advances_while_the_cpu_computes_blocks_that_were_launched_long_before(tiny):
+    options = parse_options(tiny("mixtral"), device="cpu", backend="torch", max_model_len=16, cpu_experts="all")
+    with prepare_model(options) as load_plan:
+        [load] = Load.for_each(load_plan.budget.placement, load_plan.budget.plans)
+    backend = load_backend("torch")
+    models = RankModels(load, backend, Communicator(0, load.placement, None, backend), lambda done: None)
+    models.start(Limits(dict.fromkeys(load.spec.pools, 8), 16, 1, 16))
+    with mock.patch.object(Handover, "compute", autospec=True, side_effect=Handover.compute) as compute:
+        models.runner.launch([chunk_of(load.spec, 0, [1, 2], 0)])
+    launched = models.progress()
+    Handover.compute(*compute.call_args.args)
+    assert launched < models.progress() == models.progress()
+
+
+@pytest.mark.parametrize("garbage", [torch.nan, torch.inf])
+def test_garbage_in_a_graphs_padding_rows_leaves_the_real_row_alone(garbage):
+    backend = load_backend("torch")
+    layer = ExpertLayer(Mixture(4, 2, 128, 128), "int4", torch.bfloat16, backend, torch.device("cpu"), 4)
+    x, routing = layer.random_step(4)
+    expected = layer.experts(x, routing)[0]
+    x[1:] = garbage
+    assert torch.equal(layer.experts(x, routing)[0], expected)
