@@ -65,7 +65,7 @@ def test_a_file_gives_them_on_one_rank_and_in_c(name):
 
 
 @pytest.mark.sweep(13)
-@pytest.mark.parametrize("name", sorted({*NAMES} - {LATTICE_MODEL}, key=lambda name: name != "llama"))
+@pytest.mark.parametrize("name", sorted({*NAMES} - {LATTICE_MODEL}, key=lambda name: (name != "llama", name)))
 def test_a_converted_file_gives_them_on_other_ranks(converted, name):
     folder = converted(DATA / f"{name}.gguf", tensor_parallel_size=2)
     assert error_of(folder, name, 3) < TOLERANCE
