@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import gguf
+import pytest
 from safetensors.torch import load_file
 
 from tests.models import relative_error
@@ -21,7 +21,7 @@ def error_of(model, name, ranks=1, backend="torch", **options):
 
 def rewritten(name, target, metadata=None, edit=None, **splitting):
     """Copy a file. A key of None is removed. `edit` changes a dict of tensors, each an array and its type."""
-    reader = gguf.GGUFReader(DATA / f"{name}.gguf")
+    reader = pytest.importorskip("gguf").GGUFReader(DATA / f"{name}.gguf")
     values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     tensors = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
     if edit:
@@ -30,6 +30,7 @@ def rewritten(name, target, metadata=None, edit=None, **splitting):
 
 
 def written(target, metadata, tensors=None, **splitting):
+    gguf = pytest.importorskip("gguf")  # not at the top, since GPU tests that do without it import this file
     writer = gguf.GGUFWriter(target, metadata["general.architecture"], **splitting)
     for key, value in metadata.items():
         if value is not None and key != "general.architecture":

@@ -16,8 +16,8 @@ _OPERATIONS_PER_BYTE = 80
 _FLOAT32_BYTES = 4
 # What a program reads from two channels of DDR4-3200: about 80% of their nominal speed.
 USUAL_HOST_BYTES_PER_S = 40e9
-# The share of RAM's bandwidth at which the C kernels read experts: benchmarks/cpu_experts.py's median on two cores.
-_HOST_EXPERT_EFFICIENCY = 0.8
+# The share of RAM's bandwidth at which the C kernels read experts: the least that benchmarks/cpu_experts.py found.
+_HOST_EXPERT_EFFICIENCY = 0.9
 # An estimate for each layer whose experts are in RAM: the copies both ways, and the waking of the driver's thread.
 _HANDOVER_SECONDS = 100e-6
 

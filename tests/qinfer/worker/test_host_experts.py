@@ -17,6 +17,7 @@ from qinfer.worker.rank_models import RankModels
 from qinfer.workflows.load import prepare_model
 from qkernels import Handover, load_backend, why_no_cpu_backend
 from qkernels.sent_experts import SentExperts
+from tests import gguf_files
 from tests.loaders.test_lora import quantized_with_adapter
 from tests.models import SMALL, oracle, oracle_greedy, oracle_logits, prompt_ids, relative_error, write_model
 from tests.qinfer.model.test_newer_families import mxfp4  # noqa: F401
@@ -100,7 +101,6 @@ def test_mxfp4_experts_with_biases_run_as_they_are_stored(mxfp4, paths):  # noqa
 @pytest.mark.sweep(4)
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "gemma4_moe", "qwen3_5_moe"])
 def test_experts_may_come_from_a_gguf_file(paths, name):
-    gguf_files = pytest.importorskip("tests.gguf_files", reason="needs the gguf package")
     assert gguf_files.error_of(gguf_files.DATA / f"{name}.gguf", name, 2, cpu_experts="all") < 1e-4
     assert max(paths["cpu"]) <= 4 < min(paths["card"])
 
