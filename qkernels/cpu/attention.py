@@ -1,7 +1,5 @@
 """The calls of c/rotate_and_cache.h, c/attention.h and c/latent.h, with the fields of their structs in order."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -57,13 +55,12 @@ def attend(
         *(batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts),
     )
     if decoding := batch.decode_count:
-        # Each thread gets an equal number of tasks, unless there are plenty.
+        # A task for each KV head reads the cache least, but a few such tasks would leave threads idle.
         tasks, threads = decoding * cache.keys.shape[1], launcher.threads
-        parts = threads // math.gcd(tasks, threads) if tasks < 4 * threads else 1
-        partial = launcher.empty((decoding, heads, parts, value_dim + 2), torch.float32) if parts > 1 else None
-        launcher("attend", *arguments, 0, decoding, 1, parts, partial)
+        is_uneven = tasks < 4 * threads and tasks % threads and 2 * decoding <= threads
+        launcher("attend", *arguments, 0, decoding, 1, threads // decoding if is_uneven else 0)
     if prefilling := len(batch.context_lengths) - decoding:
-        launcher("attend", *arguments, decoding, prefilling, batch.longest_query, 1, None)
+        launcher("attend", *arguments, decoding, prefilling, batch.longest_query, 0)
     return result
 
 

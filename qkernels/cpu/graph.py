@@ -30,7 +30,7 @@ class KernelLauncher:
 
     def __init__(self, library: Library) -> None:
         self.library = library
-        # Read once, so that the order of sums stays the same when a rank gives up threads.
+        # Read once, so that a recorded step divides its work as an eager one does.
         self.threads = torch.get_num_threads()
         self._graph: CpuGraph | None = None
 

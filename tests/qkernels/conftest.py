@@ -86,7 +86,7 @@ def three_threads():
 
 @pytest.fixture
 def six_threads(monkeypatch):
-    """A cpu backend that is made after this splits each decoding sequence."""
+    """A cpu backend that is made after this divides the heads of a decoding sequence."""
     monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from qkernels import FLOAT16_LIMIT, PAGE_TOKENS, AttentionShape, CacheLayout, PagedBatch, Rotation, TorchBackend
+from qkernels.samples import random_cache, scattered_batch
 from tests.models import fp8_round_trip, relative_error
 from tests.qkernels.conftest import EMULATED, NATIVE, TOLERANCES
 from tests.ranks import DEVICE
@@ -168,3 +169,17 @@ def test_pages_beyond_two_billion_elements_are_addressed(backend, kind):
     # On a CPU, the pages that are never touched take no memory.
     pages = 2**31 // (PAGE_TOKENS * 96) + 26
     assert attention_error(backend, kind, torch.float32, 1, 128, AttentionShape(1, 0, 0.1, None), pages) < 1e-5
+
+
+@pytest.mark.parametrize("backend", NATIVE, indirect=True)
+@pytest.mark.parametrize(("heads", "offset", "window"), [(15, 0, None), (13, 1, 100)])
+def test_on_a_cpu_a_token_has_the_same_bits_alone_and_in_a_draft(six_threads, backend, heads, offset, window):
+    cache, shape = (
+        random_cache(CacheLayout("plain", 5, 64, torch.float32), 20, "cpu"),
+        AttentionShape(3, offset, 0.1, window),
+    )
+    queries, results = torch.randn(4, heads, 64), []
+    for count in (1, 4):
+        torch.manual_seed(0)
+        results.append(backend.attend(queries[-count:], cache, scattered_batch([300], [count], "cpu"), shape)[-1])
+    assert torch.equal(*results)

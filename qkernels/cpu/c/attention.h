@@ -3,7 +3,6 @@
 #define PAGE_VECTORS (PAGE_TOKENS / LANES)
 // A task has up to this many (token, head) pairs, which share a KV head and each page that is decoded for them.
 #define QUERY_ROWS 48
-#define SHORTEST_PART 64
 
 typedef struct {
     Array result, queries;
@@ -15,9 +14,9 @@ typedef struct {
     Cache cache;
     Array query_starts, context_lengths, pages, page_starts;
     count first_sequence, sequences, longest_query;
-    // If the sequences decode, each may be split. The parts' results: float32 [sequences, heads, parts, features + 2]
-    count parts;
-    Array partial;
+    // If not 0, the sequences decode, and each is this many tasks with equal shares of its heads. A context is never
+    // split, so that a token's result has the same bits alone, in a batch and in a draft.
+    count shares;
 } Attend;
 
 // Features are taken four vectors at a time.
@@ -158,12 +157,12 @@ static void read_query(const Attend *a, const CacheSide *side, count first, floa
     scale_floats(query, side->features, scale);
 }
 
-static void attend_rows(const Attend *a, count sequence, count first_row, count kv_head, count part) {
+static void attend_rows(const Attend *a, count sequence, count first_row, count stop_row, count kv_head) {
     const Cache *cache = &a->cache;
     const int32_t *starts = ints_of(a->query_starts) + sequence;
     const int32_t *pages = ints_of(a->pages) + ints_of(a->page_starts)[sequence];
     const count tokens = starts[1] - starts[0], history = ints_of(a->context_lengths)[sequence] - tokens;
-    const count most_rows = MIN(QUERY_ROWS, tokens * a->group_size - first_row), features = cache->values.features;
+    const count most_rows = MIN(stop_row, tokens * a->group_size) - first_row, features = cache->values.features;
     if (most_rows <= 0)
         return;
 
@@ -186,8 +185,8 @@ static void attend_rows(const Attend *a, count sequence, count first_row, count 
             read_query(a, &cache->values, start + cache->keys.features, queries + row_count * query_width + key_width);
         Row *own = &rows[row_count++];
         *own = (Row){{0}, -1e30f, head_index, a->window ? MAX(position + 1 - a->window, 0) : 0, position};
-        // A sink is a score that the first part has already seen.
-        if (a->sinks.data && part == 0)
+        // A sink is a score that has already been seen.
+        if (a->sinks.data)
             own->peak = MAX(own->peak, floats_of(a->sinks)[head] * LOG2_E), own->totals[0] = 1;
     }
     if (!row_count)
@@ -195,8 +194,7 @@ static void attend_rows(const Attend *a, count sequence, count first_row, count 
 
     const count first_seen = rows[0].first_seen, stop_seen = rows[row_count - 1].position + 1;
     const count first_page = first_seen / PAGE_TOKENS, stop_page = CEIL_DIV(stop_seen, PAGE_TOKENS);
-    const count part_pages = MAX(CEIL_DIV(stop_page - first_page, a->parts), SHORTEST_PART / PAGE_TOKENS);
-    for (count at = first_page + part * part_pages; at < MIN(first_page + (part + 1) * part_pages, stop_page); at++) {
+    for (count at = first_page; at < stop_page; at++) {
         const count entry = (pages[at] * cache->kv_heads + kv_head) * PAGE_TOKENS, position = at * PAGE_TOKENS;
         const count first = MAX(first_seen - position, 0), stop = MIN(stop_seen - position, PAGE_TOKENS);
         const count next = (pages[MIN(at + 1, stop_page - 1)] * cache->kv_heads + kv_head) * PAGE_TOKENS;
@@ -216,12 +214,6 @@ static void attend_rows(const Attend *a, count sequence, count first_row, count 
 
     for (count i = 0; i < row_count; i++) {
         float *own = sums + i * width, total = sum_of(rows[i].totals);
-        if (a->parts > 1) {
-            float *partial = floats_of(a->partial) + (rows[i].head_index * a->parts + part) * (features + 2);
-            partial[0] = rows[i].peak, partial[1] = total;
-            memcpy(partial + 2, own, features * sizeof(float));
-            continue;
-        }
         for (count j = 0; j < width; j += LANES)
             store(own + j, load(own + j) / (total ? total : 1));
         write_result(a, rows[i].head_index, own);
@@ -233,33 +225,28 @@ static void attend_tasks(const void *job, count first, count stop) {
     const Attend *a = job;
     const count blocks = CEIL_DIV(a->longest_query * a->group_size, QUERY_ROWS);
     for (count task = first; task < stop; task++) {
-        const count block = blocks - 1 - task % blocks, part = task / blocks % a->parts;
-        const count head = task / blocks / a->parts, kv_heads = a->cache.kv_heads;
-        attend_rows(a, a->first_sequence + head / kv_heads, block * QUERY_ROWS, head % kv_heads, part);
+        const count first_row = (blocks - 1 - task % blocks) * QUERY_ROWS, head = task / blocks;
+        const count kv_heads = a->cache.kv_heads;
+        attend_rows(a, a->first_sequence + head / kv_heads, first_row, first_row + QUERY_ROWS, head % kv_heads);
     }
 }
 
-static void merge_parts(const Attend *a, count head_index) {
-    const count head_dim = a->cache.values.features, stride = head_dim + 2;
-    const float *parts = (const float *)element(a->partial, head_index * a->parts * stride);
-    float sums[in_whole_vectors(head_dim)], peak = -INFINITY, total = 0;
-    memset(sums, 0, sizeof sums);
-    for (count part = 0; part < a->parts; part++)
-        peak = MAX(peak, parts[part * stride]);
-    for (const float *own = parts; own < parts + a->parts * stride; own += stride) {
-        float weight = exp2f(own[0] - peak);
-        total += weight * own[1];
-        for (count i = 0; i < head_dim; i++)
-            sums[i] += weight * own[2 + i];
+static void attend_shares(const void *job, count first, count stop) {
+    const Attend *a = job;
+    for (count task = first; task < stop; task++) {
+        const count share = task % a->shares, stop_head = a->head_offset + (share + 1) * a->heads / a->shares;
+        for (count head = a->head_offset + share * a->heads / a->shares, rows; head < stop_head; head += rows) {
+            const count row = head % a->group_size;
+            rows = MIN(MIN(stop_head - head, a->group_size - row), QUERY_ROWS);
+            attend_rows(a, a->first_sequence + task / a->shares, row, row + rows, head / a->group_size);
+        }
     }
-    for (count i = 0; i < head_dim && total; i++)
-        sums[i] /= total;
-    write_result(a, head_index, sums);
 }
 
 KERNEL(attend, Attend) {
     const count blocks = CEIL_DIV(a->longest_query * a->group_size, QUERY_ROWS);
-    share_out(attend_tasks, a, a->sequences * a->cache.kv_heads * a->parts * blocks, 1);
-    for (count head_index = 0; a->parts > 1 && head_index < a->sequences * a->heads; head_index++)
-        merge_parts(a, head_index);
+    if (a->shares)
+        share_out(attend_shares, a, a->sequences * a->shares, 1);
+    else
+        share_out(attend_tasks, a, a->sequences * a->cache.kv_heads * blocks, 1);
 }
