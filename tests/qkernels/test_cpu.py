@@ -160,3 +160,11 @@ def test_a_missing_damaged_or_stale_library_is_explained(cpu_backend, monkeypatc
         monkeypatch.setattr(library_module, "_built_files", files.copy)
         with pytest.raises(UnavailableError, match=reason):
             library_module._load.__wrapped__()
+
+
+@pytest.mark.parametrize("tokens", range(2, 7))
+def test_a_draft_is_multiplied_by_bfloat16_weights_as_its_tokens_are_alone(library, tokens):
+    backend, layout = CpuBackend(library), WeightLayout("dense", 64, 512, torch.bfloat16)
+    matrix, x = backend.allocate(layout, torch.device("cpu")), torch.randn(tokens, 512).bfloat16()
+    matrix.write_rows(slice(0, 64), DenseWeight(torch.randn(64, 512).bfloat16()))
+    assert torch.equal(matrix.multiply(x, True), torch.cat([matrix.multiply(row[None], True) for row in x]))

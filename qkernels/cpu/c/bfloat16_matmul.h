@@ -5,6 +5,9 @@
 
 #define BFLOAT16_TOKENS 64
 #define TOKENS_IN_PASS 6
+// A lone token keeps two sums, or it would wait for each multiply-add before the next. So do up to this many, so that a
+// token gets the same bits alone and in a draft. That halves the tokens of a pass, which would slow a larger batch.
+#define DRAFT_TOKENS 6
 
 typedef struct {
     const char *codes[2], *x;
@@ -12,9 +15,7 @@ typedef struct {
     floats *totals[2];
 } Pass;
 
-INLINE void multiply_bfloat16_as(int tokens, const Product *p, const Pass *pass) {
-    // So few tokens would wait for each multiply-add before the next.
-    const int chains = tokens <= 2 ? 2 : 1;
+INLINE void multiply_bfloat16_as(int tokens, int chains, const Product *p, const Pass *pass) {
     const count x_stride = p->x_stride, apart = pass->codes[1] - pass->codes[0];
     const char *codes = pass->codes[0], *ahead = codes + pass->ahead;
     const char *x = pass->x, *x_stop = x + p->given.matrix.columns * sizeof(float);
@@ -45,19 +46,20 @@ INLINE void multiply_bfloat16_as(int tokens, const Product *p, const Pass *pass)
 
 COMPILED_ONCE void multiply_bfloat16(count tokens, const Product *p, const Pass *pass) {
     switch (tokens) {
-    case 1: multiply_bfloat16_as(1, p, pass); break;
-    case 2: multiply_bfloat16_as(2, p, pass); break;
-    case 3: multiply_bfloat16_as(3, p, pass); break;
-    case 4: multiply_bfloat16_as(4, p, pass); break;
-    case 5: multiply_bfloat16_as(5, p, pass); break;
-    default: multiply_bfloat16_as(TOKENS_IN_PASS, p, pass);
+    case 1: multiply_bfloat16_as(1, 2, p, pass); break;
+    case 2: multiply_bfloat16_as(2, 2, p, pass); break;
+    case 3: multiply_bfloat16_as(3, 2, p, pass); break;
+    case 4: multiply_bfloat16_as(4, 1, p, pass); break;
+    case 5: multiply_bfloat16_as(5, 1, p, pass); break;
+    default: multiply_bfloat16_as(TOKENS_IN_PASS, 1, p, pass);
     }
 }
 
 // For whole panels. Each pass over two of them fetches its share of the next two, so that memory is never idle.
 static void multiply_bfloat16_panels(const Product *p, count first, count stop) {
     const Matrix *m = &p->given.matrix;
-    const count tokens = p->given.tokens, apart = CEIL_DIV(stop - first, 2), passes = CEIL_DIV(tokens, TOKENS_IN_PASS);
+    const count tokens = p->given.tokens, apart = CEIL_DIV(stop - first, 2);
+    const count passes = CEIL_DIV(tokens, tokens <= DRAFT_TOKENS ? TOKENS_IN_PASS / 2 : TOKENS_IN_PASS);
     const count panel_bytes = 2 * LANES * m->columns;
     for (count i = first; i < first + apart; i++) {
         const Panel a = panel_at(m, i), b = panel_at(m, i + apart < stop ? i + apart : i);
