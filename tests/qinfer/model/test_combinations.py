@@ -62,6 +62,6 @@ def test_a_random_combination_agrees_with_the_reference(tiny, converted, seed):
     # A last-bit difference in a key can flip a code, so the limit grows with the cache's own effect.
     effect = 0 if cache == "auto" else (logits_of(source, prompt, **weights) - expected).norm()
     errors = (logits - expected).norm(dim=1).sort().values
-    if dtype != torch.float32 and expert_layers(read_spec(source)):
-        errors = errors[:-1]  # in 16 bits, a near tie may send a token to another expert
+    if (dtype != torch.float32 or cache != "auto") and expert_layers(read_spec(source)):
+        errors = errors[:-1]  # after such rounding, a near tie may send a token to another expert
     assert errors.norm() < NOISE[dtype] * expected.norm() + effect / (2 if dtype == torch.float32 else 1)

@@ -41,5 +41,6 @@ def test_a_planned_model_survives_its_steps_and_the_warm_up_has_reached_their_pe
     pytest.importorskip("triton")
     [report] = run_compiling("benchmarks.memory", "--case", case, "--layers", 2, "--steps", 12, "--json")
     assert report["survives"]
-    assert report["needed"] <= report["planned"] <= 3 * report["needed"]
+    # The plan also keeps up to 64 MiB for samplers such as XTC, which these steps do not use.
+    assert report["needed"] <= report["planned"] <= 3 * report["needed"] + 64 * MIB
     assert report["serving_peak"] <= report["warm_up_peak"] + MIB
