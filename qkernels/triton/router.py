@@ -8,7 +8,7 @@ from torch import Tensor
 from ..experts import SMALLEST_TOTAL, Routes, SigmoidRouter
 from .elementwise import sigmoid
 from .launch import Launch, Target, cached_launch, cdiv, next_power_of_2, prepare, target_of
-from .tiles import Tile, rows_at_once
+from .tiles import rows_at_once
 
 _SCORES_AT_ONCE = 4096
 # `_route` reads every score once for each expert. With more experts and tokens than this, two launches are quicker.
@@ -28,7 +28,7 @@ def route(scores: Tensor, active: int) -> Routes:
     chosen = scores.new_empty(tokens, active, dtype=torch.int32)
     choices, counts = chosen.new_empty(tokens, experts), chosen.new_empty(experts)
     if min(tokens, experts) <= _FEW:
-        _route_launch(target_of(scores.device), experts, active)(chosen, choices, counts, scores, tokens)
+        _route_launch(experts, active)(chosen, choices, counts, scores, tokens)
     else:
         choose, collect = _route_launches(target_of(scores.device), tokens, experts, active)
         choose(chosen, scores, tokens)
@@ -70,12 +70,11 @@ def _route_launches(target: Target, tokens: int, experts: int, active: int) -> t
 
 
 @cached_launch
-def _route_launch(target: Target, experts: int, active: int) -> Launch:
+def _route_launch(experts: int, active: int) -> Launch:
     lanes = next_power_of_2(experts)
     # With twice as many, the compiler passes two tokens' flags through local memory.
     tokens = min(max(_SCORES_AT_ONCE // 2 // lanes, 1), 128)
-    options = Tile(tokens, lanes, warps=8).options(target)
-    return prepare(_route, (experts,), EXPERTS=experts, ACTIVE=active, LANES=lanes, TOKENS=tokens, **options)
+    return prepare(_route, (experts,), EXPERTS=experts, ACTIVE=active, LANES=lanes, TOKENS=tokens, num_warps=8)
 
 
 @cached_launch
